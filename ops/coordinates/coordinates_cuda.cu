@@ -1,46 +1,33 @@
+// A scan's maps take less time than their launches do, so there are few, and each overlaps the one before it.
+#include "coordinates/host_tables.cuh"
 #include "coordinates/problem.h"
-#include "core/cuda/launch.cuh"
-#include "core/cuda/primitives.cuh"
+#include "core/cuda/block_sum.cuh"
+#include "core/cuda/sort.cuh"
+#include "fatops/coordinates.h"
 
 namespace fatops::detail::coordinates {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kScanThreads = 1024;
 
-// Host values reach the GPU as kernel parameters: unlike a copy from pageable memory, that can be captured in a graph.
-struct Parcel {
-  static constexpr int kCapacity = 384;
-  int64_t values[kCapacity];
-};
-
-__global__ void unpack_kernel(const FATOPS_GRID_CONSTANT Parcel parcel, int64_t* to) {
-  to[threadIdx.x] = parcel.values[threadIdx.x];
-}
-
-// For values of 8 bytes.
-template <typename T>
-class Upload {
- public:
-  Upload(Call& call, const T* host, int64_t count)
-      : host_(host),
-        count_(host != nullptr ? count : 0),
-        device_(host != nullptr ? call.scratch<int64_t>(count) : nullptr) {}
-
-  const T* run(const Call& call) const {
-    for (int64_t first = 0; first < count_; first += Parcel::kCapacity) {
-      const auto count = static_cast<int>(lesser<int64_t>(count_ - first, Parcel::kCapacity));
-      Parcel parcel{};
-      memcpy(parcel.values, host_ + first, count * sizeof(T));
-      launch(call, unpack_kernel, {1, count}, parcel, device_ + first);
-    }
-    return reinterpret_cast<const T*>(device_);
+// Replaces each row of `values` [blocks, length] with its exclusive prefix sums, and writes its total, up to `most`.
+__global__ void __launch_bounds__(kScanThreads)
+    scan_kernel(uint32_t* values, int64_t length, uint32_t* totals, uint32_t most) {
+  __shared__ BlockSum<kScanThreads> block_sum;
+  await_previous_kernel();
+  release_next_kernel();
+  uint32_t* row = values + blockIdx.x * length;
+  uint32_t carried = 0;
+  for (int64_t first = 0; first < length; first += kScanThreads) {
+    const int64_t index = first + block_thread();
+    const auto sums = block_sum.of(index < length ? row[index] : 0);
+    if (index < length) row[index] = carried + sums.before;
+    carried += sums.total;
+    __syncthreads();
   }
-
- private:
-  const T* host_;
-  int64_t count_;
-  int64_t* device_;
-};
+  if (block_thread() == 0) totals[blockIdx.x] = min(carried, most);
+}
 
 struct AtomicExchange {
   static __host__ __device__ uint32_t compare_and_swap([[maybe_unused]] uint32_t* slot, uint32_t expected,
@@ -65,155 +52,211 @@ struct Totals {
   uint32_t first_bad_point;
 };
 
+constexpr uint32_t kOutOfRange = kEmpty - 1;
+
 struct BuildScratch {
   int32_t* points;
-  uint32_t* slots;   // Each point's slot; kEmpty for a dropped point.
-  uint32_t* firsts;  // Each point's first equal.
-  uint32_t* rows;    // [points + 1]: whether a point is the first of its equals, and after the scan its row.
+  uint32_t* slots;         // Each point's slot; kEmpty for a dropped point.
+  uint32_t* firsts;        // Each point's first equal.
+  uint8_t* ranks;          // The points before it in its block that are the first of their equals.
+  uint32_t* block_starts;  // Each block's number of those, and after the scan its first row.
   Totals* totals;
 };
 
-__global__ void make_points_kernel(const BuildProblem problem, const BuildScratch scratch) {
+struct BuildTables {
+  int64_t cell, displacements, voxel_size;
+};
+
+// Also empties the hash table.
+__global__ void make_points_kernel(BuildProblem problem, const BuildScratch scratch,
+                                   const FATOPS_GRID_CONSTANT Parcel parcel, const BuildTables at) {
+  release_next_kernel();
+  const int64_t* tables = unpack(parcel);
+  problem.cell = at.cell < 0 ? nullptr : tables + at.cell;
+  problem.displacements = at.displacements < 0 ? nullptr : tables + at.displacements;
+  problem.voxel_size = at.voxel_size < 0 ? nullptr : reinterpret_cast<const double*>(tables + at.voxel_size);
   const int64_t point = global_thread();
+  for (int64_t slot = point; slot <= problem.table.last; slot += int64_t{gridDim.x} * kThreads)
+    problem.table.slots[slot] = kEmpty;
+  if (point == 0) scratch.totals->first_bad_point = kEmpty;
   if (point >= problem.points) return;
   const auto outcome = problem.make_point(point, scratch.points + point * problem.columns);
-  scratch.slots[point] = outcome == BuildProblem::Outcome::kept ? 0 : kEmpty;
-  if (outcome == BuildProblem::Outcome::out_of_range) atomicMin(&scratch.totals->first_bad_point, point);
+  scratch.slots[point] = outcome == BuildProblem::Outcome::kept      ? 0
+                         : outcome == BuildProblem::Outcome::dropped ? kEmpty
+                                                                     : kOutOfRange;
 }
 
 __global__ void insert_kernel(const BuildProblem problem, const BuildScratch scratch) {
+  await_previous_kernel();
+  release_next_kernel();
   const int64_t point = global_thread();
-  if (point >= problem.points || scratch.slots[point] == kEmpty) return;
-  scratch.slots[point] = problem.table.insert<AtomicExchange>(scratch.points, problem.columns, point);
+  if (point >= problem.points) return;
+  const uint32_t state = scratch.slots[point];
+  if (state == kOutOfRange) atomicMin(&scratch.totals->first_bad_point, point);
+  scratch.slots[point] =
+      state == 0 ? problem.table.insert<AtomicExchange>(scratch.points, problem.columns, point) : kEmpty;
 }
 
-__global__ void mark_firsts_kernel(const BuildProblem problem, const BuildScratch scratch) {
+__global__ void __launch_bounds__(kThreads) mark_firsts_kernel(const BuildProblem problem, const BuildScratch scratch) {
+  __shared__ BlockSum<kThreads> block_sum;
+  await_previous_kernel();
+  release_next_kernel();
   const int64_t point = global_thread();
-  if (point > problem.points) return;
   const uint32_t slot = point < problem.points ? scratch.slots[point] : kEmpty;
   const uint32_t first = slot == kEmpty ? kEmpty : problem.table.row_of(problem.table.slots[slot]);
+  const auto sums = block_sum.of(first == point ? 1 : 0);
+  if (block_thread() == 0) scratch.block_starts[blockIdx.x] = sums.total;
+  if (point >= problem.points) return;
   scratch.firsts[point] = first;
-  scratch.rows[point] = first == point ? 1 : 0;
+  scratch.ranks[point] = static_cast<uint8_t>(sums.before);
 }
 
 // Writes the rows, and turns the table's point numbers into row numbers.
 __global__ void compact_kernel(const BuildProblem problem, const BuildScratch scratch) {
+  await_previous_kernel();
   const int64_t point = global_thread();
-  if (point == problem.points) scratch.totals->rows = scratch.rows[point];
   if (point >= problem.points) return;
   const uint32_t first = scratch.firsts[point];
-  const int64_t row = first == kEmpty ? -1 : int64_t{scratch.rows[first]};
+  const int64_t row = first == kEmpty ? -1 : int64_t{scratch.block_starts[first / kThreads]} + scratch.ranks[first];
   if (problem.inverse != nullptr) problem.inverse[point] = row;
   if (first != point) return;
   if (problem.unique_index != nullptr) problem.unique_index[row] = point;
-  problem.table.slots[scratch.slots[point]] ^= first ^ static_cast<uint32_t>(row);
+  if (row != point) problem.table.slots[scratch.slots[point]] ^= first ^ static_cast<uint32_t>(row);
   for (int column = 0; column < problem.columns; ++column) {
     problem.coordinates[row * problem.columns + column] = scratch.points[point * problem.columns + column];
   }
 }
 
+constexpr int kSearchRounds = 4;  // They share the cost of unpacking.
+
 // A group of lanes takes a row and a lane an offset, so the row's entries are one coalesced store and its mask one
 // vote. `Columns` is 0 where it is not known at compile time.
 template <int Columns>
-__global__ void search_kernel(SearchProblem problem, int lane_bits, uint32_t* ranks, int32_t* rows) {
+__global__ void search_kernel(SearchProblem problem, const FATOPS_GRID_CONSTANT Parcel parcel, int lane_bits,
+                              uint32_t* ranks, int32_t* rows) {
+  release_next_kernel();
   if constexpr (Columns > 0) problem.columns = Columns;
+  problem.displacements = unpack(parcel);
   const int lanes = 1 << lane_bits;
   const int lane = warp_lane() & (lanes - 1);
-  const int64_t row = global_thread() >> lane_bits;
-  bool found = false;
-  for (int offset = lane; row < problem.rows && offset < problem.volume; offset += lanes) {
-    const int neighbor = problem.find(row, offset);
-    problem.neighbors[row * problem.volume + offset] = neighbor;
-    found = found || neighbor >= 0;
-  }
-  const uint32_t mask = __ballot_sync(kWholeWarp, found) >> (warp_lane() - lane) & kWholeWarp >> (kWarpSize - lanes);
-  if (row < problem.rows && lane == 0) {
-    ranks[row] = gray_rank(mask);
-    rows[row] = static_cast<int32_t>(row);
+#pragma unroll 1
+  for (int round = 0; round < kSearchRounds; ++round) {
+    const int64_t row = ((int64_t{blockIdx.x} * kSearchRounds + round) * kThreads + block_thread()) >> lane_bits;
+    bool found = false;
+    for (int offset = lane; row < problem.rows && offset < problem.volume; offset += lanes) {
+      const int neighbor = problem.find(row, offset);
+      problem.neighbors[row * problem.volume + offset] = neighbor;
+      found = found || neighbor >= 0;
+    }
+    const uint32_t mask = __ballot_sync(kWholeWarp, found) >> (warp_lane() - lane) & kWholeWarp >> (kWarpSize - lanes);
+    if (row < problem.rows && lane == 0) {
+      ranks[row] = gray_rank(mask);
+      rows[row] = static_cast<int32_t>(row);
+    }
   }
 }
 
-__global__ void locate_kernel(const LocateProblem problem) {
+__global__ void locate_kernel(LocateProblem problem, const FATOPS_GRID_CONSTANT Parcel parcel) {
+  problem.cell = unpack(parcel);
   if (global_thread() < problem.corners) problem.locate(global_thread());
 }
 
-constexpr int kChunkRows = 64;
+constexpr int kChunkRows = 128;
 
-// A thread takes one offset of a chunk of rows. It counts their pairs into `positions` [offsets, chunks + 1] and, run
-// again after a prefix sum, writes them. Differences within an offset are right even if the sum has wrapped.
+// A block takes a chunk of rows under up to 32 offsets, and a warp an offset at a time. It counts their pairs into
+// `positions` [offsets, chunks] and, run again after a prefix sum, writes them.
 template <bool Write>
-__global__ void pairs_kernel(const PairProblem problem, int64_t chunks, uint32_t* positions) {
-  const int64_t chunk = global_thread() / problem.volume;
-  if (chunk > chunks) return;
-  const auto offset = static_cast<int>(global_thread() - chunk * problem.volume);
-  uint32_t* of_offset = positions + offset * (chunks + 1);
-  uint32_t position = Write ? of_offset[chunk] - of_offset[0] : 0;
-  const int64_t end = lesser((chunk + 1) * kChunkRows, problem.rows);
-#pragma unroll 8
-  for (int64_t row = chunk * kChunkRows; row < end; ++row) {
-    const int32_t neighbor = __ldg(problem.neighbors + row * problem.volume + offset);
-    if (neighbor < 0) continue;
-    if (Write) problem.put(offset, position, neighbor, row);
-    ++position;
+__global__ void __launch_bounds__(kThreads)
+    pairs_kernel(const PairProblem problem, unsigned chunks, uint32_t* positions) {
+  constexpr int kWarps = kThreads / kWarpSize;
+  __shared__ int32_t neighbors[kChunkRows][kWarpSize + 1];
+  const unsigned chunk = blockIdx.x % chunks;
+  const auto first_offset = static_cast<int>(blockIdx.x / chunks * kWarpSize);
+  const int64_t first_row = int64_t{chunk} * kChunkRows;
+  if (!Write) release_next_kernel();
+#pragma unroll
+  for (int round = 0; round < kChunkRows / kWarps; ++round) {
+    const int row = round * kWarps + block_warp(), offset = first_offset + warp_lane();
+    const bool exists = first_row + row < problem.rows && offset < problem.volume;
+    neighbors[row][warp_lane()] = exists ? __ldg(problem.neighbors + (first_row + row) * problem.volume + offset) : -1;
   }
-  if (!Write) of_offset[chunk] = position;
-  if (Write && chunk == chunks)
-    problem.counts[offset] = static_cast<int32_t>(lesser<int64_t>(position, problem.capacity));
+  __syncthreads();
+  if (Write) await_previous_kernel();
+  for (int column = block_warp(); column < min(problem.volume - first_offset, kWarpSize); column += kWarps) {
+    uint32_t& start = positions[int64_t{first_offset + column} * chunks + chunk];
+    uint32_t position = Write ? start : 0;
+#pragma unroll
+    for (int first = 0; first < kChunkRows; first += kWarpSize) {
+      const int32_t neighbor = neighbors[first + warp_lane()][column];
+      const unsigned lanes = __ballot_sync(kWholeWarp, neighbor >= 0);
+      if (Write && neighbor >= 0) {
+        problem.put(first_offset + column, position + __popc(lanes & lanes_before()), neighbor,
+                    first_row + first + warp_lane());
+      }
+      position += __popc(lanes);
+    }
+    if (!Write && warp_lane() == 0) start = position;
+  }
 }
 
 }  // namespace
 
-BuildResult build_cuda(BuildProblem problem, Call& call) {
-  const Upload cell(call, problem.cell, problem.columns - 1);
-  const Upload displacements(call, problem.displacements, int64_t{problem.copies} * (problem.columns - 1));
-  const Upload voxel_size(call, problem.voxel_size, problem.columns - 1);
-  const PrefixSum row_numbers(call, problem.points + 1);
+BuildResult build_cuda(const BuildProblem& problem, Call& call) {
+  const int axes = problem.columns - 1;
+  HostTables tables;
+  const BuildTables at{tables.add(problem.cell, axes),
+                       tables.add(problem.displacements, int64_t{problem.copies} * axes),
+                       tables.add(problem.voxel_size, axes)};
+  tables.reserve(call);
+  const Grid grid = grid_for(greater<int64_t>(problem.points, 1), kThreads);
   const BuildScratch scratch{call.scratch<int32_t>(problem.points * problem.columns),
-                             call.scratch<uint32_t>(problem.points), call.scratch<uint32_t>(problem.points + 1),
-                             row_numbers.values(), call.scratch<Totals>(1)};
+                             call.scratch<uint32_t>(problem.points),
+                             call.scratch<uint32_t>(problem.points),
+                             call.scratch<uint8_t>(problem.points),
+                             call.scratch<uint32_t>(grid.blocks),
+                             call.scratch<Totals>(1)};
   if (!call.start("hash table")) return {};
-  problem.cell = cell.run(call);
-  problem.displacements = displacements.run(call);
-  problem.voxel_size = voxel_size.run(call);
-  fill_bytes(call, problem.table.slots, 0xff, (int64_t{problem.table.last} + 1) * int64_t{sizeof(uint32_t)});
-  fill_bytes(call, scratch.totals, 0xff, sizeof(Totals));
-  const Grid grid = grid_for(problem.points + 1, kThreads);
-  launch(call, make_points_kernel, grid, problem, scratch);
-  launch(call, insert_kernel, grid, problem, scratch);
-  launch(call, mark_firsts_kernel, grid, problem, scratch);
-  row_numbers.run(call);
-  launch(call, compact_kernel, grid, problem, scratch);
+  launch(call, make_points_kernel, grid, problem, scratch, tables.send(call), at);
+  launch(call, insert_kernel, grid.overlapping(), problem, scratch);
+  launch(call, mark_firsts_kernel, grid.overlapping(), problem, scratch);
+  launch(call, scan_kernel, Grid{1, kScanThreads}.overlapping(), scratch.block_starts, grid.blocks,
+         &scratch.totals->rows, kEmpty);
+  launch(call, compact_kernel, grid.overlapping(), problem, scratch);
   Totals totals{};
   gpu_copy(&totals, scratch.totals, sizeof(totals), call.stream());
   return {totals.rows, totals.first_bad_point == kEmpty ? -1 : int64_t{totals.first_bad_point}};
 }
 
-void search_cuda(SearchProblem problem, Call& call) {
-  const Upload displacements(call, problem.displacements, int64_t{problem.volume} * (problem.columns - 1));
+void search_cuda(const SearchProblem& problem, Call& call) {
+  HostTables tables;
+  tables.add(problem.displacements, int64_t{problem.volume} * (problem.columns - 1));
+  tables.reserve(call);
   const PairSort by_mask(call, problem.rows, lesser(problem.volume, kWarpSize));
   if (!call.start("hash table")) return;
-  problem.displacements = displacements.run(call);
   const int lane_bits = lesser(log2_ceil(problem.volume), 5);
   launch(call, problem.columns == 4 ? search_kernel<4> : search_kernel<0>,
-         grid_for(problem.rows << lane_bits, kThreads), problem, lane_bits, by_mask.keys(), by_mask.values());
+         grid_for(ceil_div(problem.rows << lane_bits, kSearchRounds), kThreads), problem, tables.send(call), lane_bits,
+         by_mask.keys(), by_mask.values());
   by_mask.run(call, problem.rows, problem.order);
 }
 
-void locate_cuda(LocateProblem problem, Call& call) {
-  const Upload cell(call, problem.cell, problem.columns - 1);
+void locate_cuda(const LocateProblem& problem, Call& call) {
+  HostTables tables;
+  tables.add(problem.cell, problem.columns - 1);
+  tables.reserve(call);
   if (!call.start("hash table")) return;
-  problem.cell = cell.run(call);
-  launch(call, locate_kernel, grid_for(problem.corners, kThreads), problem);
+  launch(call, locate_kernel, grid_for(problem.corners, kThreads), problem, tables.send(call));
 }
 
 void list_pairs_cuda(const PairProblem& problem, Call& call) {
-  const int64_t chunks = ceil_div(problem.rows, kChunkRows);
-  const PrefixSum positions(call, problem.volume * (chunks + 1));
+  const auto chunks = static_cast<unsigned>(greater<int64_t>(ceil_div(problem.rows, kChunkRows), 1));
+  auto* positions = call.scratch<uint32_t>(int64_t{problem.volume} * chunks);
   if (!call.start("lists")) return;
-  const Grid grid = grid_for(problem.volume * (chunks + 1), kThreads);
-  launch(call, pairs_kernel<false>, grid, problem, chunks, positions.values());
-  positions.run(call);
-  launch(call, pairs_kernel<true>, grid, problem, chunks, positions.values());
+  const Grid grid{int64_t{chunks} * ceil_div(problem.volume, kWarpSize), kThreads};
+  launch(call, pairs_kernel<false>, grid, problem, chunks, positions);
+  launch(call, scan_kernel, Grid{problem.volume, kScanThreads}.overlapping(), positions, chunks,
+         reinterpret_cast<uint32_t*>(problem.counts), lesser(problem.capacity, kMaxPoints));
+  launch(call, pairs_kernel<true>, grid.overlapping(), problem, chunks, positions);
 }
 
 }  // namespace fatops::detail::coordinates

@@ -43,7 +43,7 @@ struct BuildProblem {
   int64_t points;
   int columns;
   int copies;  // Points per source row.
-  // [D], [copies, D] and [D], or null. On the host until a GPU launcher uploads them.
+  // [D], [copies, D] and [D], or null. On the host until a GPU kernel unpacks them.
   const int64_t* cell;
   const int64_t* displacements;
   const double* voxel_size;
@@ -187,9 +187,9 @@ void search_on_host(const SearchProblem& problem, Call& call);
 void locate_on_host(const LocateProblem& problem, Call& call);
 void list_pairs_on_host(const PairProblem& problem, Call& call);
 
-BuildResult build_cuda(BuildProblem problem, Call& call);
-void search_cuda(SearchProblem problem, Call& call);
-void locate_cuda(LocateProblem problem, Call& call);
+BuildResult build_cuda(const BuildProblem& problem, Call& call);
+void search_cuda(const SearchProblem& problem, Call& call);
+void locate_cuda(const LocateProblem& problem, Call& call);
 void list_pairs_cuda(const PairProblem& problem, Call& call);
 
 }  // namespace fatops::detail::coordinates

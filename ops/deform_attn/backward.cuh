@@ -1,7 +1,7 @@
 // The GPU's backward kernels. They differ in how they sum the gradient of `value`, which is where the time goes.
 #pragma once
 
-#include "core/cuda/primitives.cuh"
+#include "core/cuda/sort.cuh"
 #include "deform_attn/lanes.cuh"
 
 namespace fatops::detail::deform_attn {
@@ -27,6 +27,7 @@ inline int most_points_of_a_level(const Problem& problem) {
 }
 
 // Any call. Writes the samples' gradients, and adds every corner to `backward.sums` atomically if that is not null.
+// The kernel before it must then be the one that zeroes them, which it overlaps.
 void backward_by_query(const Problem& problem, const Backward& backward, const Call& call);
 
 // Many queries. Writes the samples' gradients, and adds to the zeroed `backward.sums` once per cell and block.

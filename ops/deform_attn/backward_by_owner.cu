@@ -15,7 +15,7 @@ constexpr int kMaxPixels = 4096;  // At a time.
 constexpr int kInFlight = 4;
 constexpr int kPixelWork = 4;  // What writing a pixel costs, in corners summed.
 
-// A link is an entry, 4 * sample + corner, or the end of a list, which names its pixel.
+// A link is an entry, 4 * sample + corner, or the end of a list, which names that list.
 constexpr unsigned kEnd = 0x8000;
 constexpr unsigned kUnused = 0xffff;
 constexpr int kMaxLevelSamples = kEnd / 4;
@@ -76,9 +76,15 @@ class Owner {
         begin_(begin),
         size_(size) {}
 
+  // Ordering a list takes the square of its length, so the pixels of a coarse level share out the spare lists.
+  __device__ void split_lists(int samples, int level_pixels) {
+    part_bits_ = 0;
+    while (size_ << (part_bits_ + 1) <= kMaxPixels && level_pixels < samples >> part_bits_) ++part_bits_;
+  }
+
   __device__ void clear() const {
     __syncthreads();
-    for (int pixel = block_thread(); pixel < size_; pixel += kThreads) heads_[pixel] = kEnd | pixel;
+    for (int list = block_thread(); list < lists(); list += kThreads) heads_[list] = kEnd | list;
     __syncthreads();
   }
 
@@ -145,8 +151,8 @@ class Owner {
     for (int entry = block_thread(); entry < entries; entry += kThreads) {
       if (entries_[entry].link != kUnused) entries_[entry].link = next_links[entry];
     }
-    for (int pixel = block_thread(); pixel < size_; pixel += kThreads) {
-      if (heads_[pixel] != (kEnd | pixel)) heads_[pixel] >>= 16;
+    for (int list = block_thread(); list < lists(); list += kThreads) {
+      if (heads_[list] != (kEnd | list)) heads_[list] >>= 16;
     }
     __syncthreads();
   }
@@ -166,7 +172,14 @@ class Owner {
       for (int pixel = block_thread() >> plan_.group_bits; pixel < size_; pixel += kThreads >> plan_.group_bits) {
         float sums[kChannels] = {};
         if (!first_pass) widen_pack(Pack<float, kChannels>::load(partials.at(begin_ + pixel)), sums);
-        for (unsigned link = heads_[pixel]; link < kEnd;) link = add_entries(link, grads, results.pitch_bytes, sums);
+        if (part_bits_ == 0) {
+          for (unsigned link = heads_[pixel]; link < kEnd;) link = add_entries(link, grads, results.pitch_bytes, sums);
+        } else {
+          // A list's end names it. The pixel's next list follows in the same loop, so that a warp's groups stay together.
+          const unsigned last = kEnd | (((pixel + 1) << part_bits_) - 1);
+          for (unsigned link = heads_[pixel << part_bits_]; link != last;)
+            link = link < kEnd ? add_entries(link, grads, results.pitch_bytes, sums) : heads_[link - kEnd + 1];
+        }
         last_pass ? store_narrowed(results.at(begin_ + pixel), sums)
                   : store_narrowed(partials.at(begin_ + pixel), sums);
       }
@@ -174,13 +187,16 @@ class Owner {
   }
 
  private:
+  __device__ __forceinline__ int lists() const { return size_ << part_bits_; }
+
   __device__ __forceinline__ void link_corners(int sample, int query, const Cell<float>& cell, int width,
                                                float weight) const {
 #pragma unroll
     for (int corner = 0; corner < 4; ++corner) {
       const int pixel = cell.pixel(corner, width) - begin_;
       const bool owned = cell.has(corner) && within(pixel, size_);
-      const unsigned link = owned ? atomicExch(&heads_[pixel], 4 * sample + corner) : kUnused;
+      const int part = query & ((1 << part_bits_) - 1);
+      const unsigned link = owned ? atomicExch(&heads_[pixel << part_bits_ | part], 4 * sample + corner) : kUnused;
       if (owned || plan_.ordered) {
         entries_[4 * sample + corner] = {weight * cell.share(corner), static_cast<uint16_t>(link),
                                          static_cast<uint16_t>(query)};
@@ -215,6 +231,7 @@ class Owner {
   int head_;
   int begin_;
   int size_;
+  int part_bits_ = 0;
 };
 
 template <typename T>
@@ -222,10 +239,10 @@ __global__ void __launch_bounds__(kThreads, 1)
     by_owner_kernel(const FATOPS_GRID_CONSTANT Problem problem, const FATOPS_GRID_CONSTANT Backward backward,
                     const Plan plan) {
   __shared__ LevelTable table;
-  table.load(problem);
   auto image = static_cast<int>(blockIdx.x);
   const int range = plan.ranges.split(image);
   const int head = plan.heads.split(image);
+  table.load(problem);
   const int bound = first_pixel(problem, table, plan, range + warp_lane() % 2);
   const int range_end = __shfl_sync(kWholeWarp, bound, 1);
 
@@ -238,12 +255,13 @@ __global__ void __launch_bounds__(kThreads, 1)
     for (int distance = kWarpSize / 2; distance > 0; distance /= 2)
       end = min(end, __shfl_xor_sync(kWholeWarp, end, distance));
     unsigned levels = __ballot_sync(kWholeWarp, own_level.start <= begin && begin < own_end && own_level.points > 0);
-    const Owner owner(problem, backward, plan, image, head, begin, end - begin);
+    Owner owner(problem, backward, plan, image, head, begin, end - begin);
     for (bool first_pass = true; first_pass || levels != 0; first_pass = false) {
+      const int index = max(__ffs(static_cast<int>(levels)) - 1, 0);
+      const Level level = table.levels[index];
+      if (plan.ordered && levels != 0) owner.split_lists(problem.queries * level.points, level.height * level.width);
       owner.clear();
       if (levels != 0) {
-        const int index = __ffs(static_cast<int>(levels)) - 1;
-        const Level level = table.levels[index];
         problem.has_plain_samples() ? owner.link<true>(index, level) : owner.link<false>(index, level);
         if (plan.ordered) owner.order_lists(4 * problem.queries * level.points);
         levels &= levels - 1;
@@ -251,6 +269,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       owner.sum_lists<T>(first_pass, levels == 0);
     }
   }
+  await_previous_kernel();
 }
 
 // The number of ranges for each plane that ends soonest, given that every range reads all of a level's samples.
@@ -289,9 +308,10 @@ void value_gradient_by_owner(const Problem& problem, const Backward& backward, c
                   group_bits_for(problem.channels, kChannels),
                   call.deterministic()};
   with_single_precision_type(problem.dtype, [&](auto type) {
-    launch(call, by_owner_kernel<typename decltype(type)::Type>,
-           {planes * ranges, kThreads, static_cast<size_t>(shared_bytes(problem, plan.ordered))}, problem, backward,
-           plan);
+    const Grid grid{planes * ranges, kThreads, static_cast<size_t>(shared_bytes(problem, plan.ordered))};
+    // It needs nothing of the samples' gradients, whose kernel is then the one before it.
+    launch(call, by_owner_kernel<typename decltype(type)::Type>, grid.overlapping(backward.wants_samples()), problem,
+           backward, plan);
   });
 }
 

@@ -88,16 +88,17 @@ __global__ void __launch_bounds__(ItemGrid::kMaxThreads, ItemGrid::kBlocksPerSm<
         LaneWork<T, N> work{
             {problem, static_cast<const T*>(problem.value), item.image, id.head, channel}, {}, wanted == channel};
         load_widened(grad_row + channel, work.grad);
+#pragma unroll 1
+        for (int sample = 0; sample < count; sample += kInFlight * groups) {
+          work.take_samples(state, first_entry + sample + (lane >> grid.group_bits), groups, group_lanes);
+        }
+        await_previous_kernel();
         if (backward.sums != nullptr && work.owns_channels) {
           const Pixels sums(problem, static_cast<Real*>(backward.sums), item.image, id.head, channel);
 #pragma unroll 1
           for (int entry = first_entry + (lane >> grid.group_bits); entry < first_entry + count; entry += groups) {
             work.scatter(sums, state.located.rows[entry], state.located.shares[entry]);
           }
-        }
-#pragma unroll 1
-        for (int sample = 0; sample < count; sample += kInFlight * groups) {
-          work.take_samples(state, first_entry + sample + (lane >> grid.group_bits), groups, group_lanes);
         }
       }
       __syncwarp();
@@ -108,6 +109,7 @@ __global__ void __launch_bounds__(ItemGrid::kMaxThreads, ItemGrid::kBlocksPerSm<
       }
     }
   }
+  await_previous_kernel();
 }
 
 }  // namespace
@@ -117,7 +119,7 @@ void backward_by_query(const Problem& problem, const Backward& backward, const C
     using T = typename decltype(type)::Type;
     const ItemGrid grid(problem, width, call.gpu());
     const size_t shared_bytes = grid.threads / kWarpSize * sizeof(WarpState<Accumulator<T>>);
-    launch(call, by_query_kernel<T, width>, {grid.blocks(problem), grid.threads, shared_bytes}, problem, backward,
+    launch(call, by_query_kernel<T, width>, Grid{grid.blocks(problem), grid.threads, shared_bytes}.overlapping(backward.sums != nullptr), problem, backward,
            grid);
   });
 }

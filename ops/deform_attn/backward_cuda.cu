@@ -29,6 +29,18 @@ __global__ void reference_kernel(const FATOPS_GRID_CONSTANT Problem problem, con
   if (global_thread() < count) backward.store_reference<Real>(problem, global_thread());
 }
 
+// Unlike a memset, it lets the next kernel locate its samples meanwhile.
+__global__ void zero_kernel(uint32_t* words, int64_t count) {
+  release_next_kernel();
+  for (int64_t first = 4 * global_thread(); first < count; first += int64_t{4} * gridDim.x * kThreads) {
+    if (first + 4 <= count) {
+      Pack<uint32_t, 4>{}.store(words + first);
+    } else {
+      for (int64_t index = first; index < count; ++index) words[index] = 0;
+    }
+  }
+}
+
 enum class Method : int { no_value, by_query, by_cell, by_owner, by_sort };
 constexpr const char* kMethodNames[] = {"samples only", "atomics by query", "atomics by cell", "owner writes",
                                         "sorted"};
@@ -62,8 +74,14 @@ void run_backward(const Problem& problem, const Gradients& gradients, Call& call
     launch(call, softmax_kernel<Real>, grid_for(problem.items() * kSoftmaxLanes, kThreads), problem, backward);
   }
   if (atomic) {
-    fill_bytes(call, backward.sums, 0, value_count * sizeof(Real));
-    (method == Method::by_cell ? backward_by_cell : backward_by_query)(problem, backward, call);
+    if (method == Method::by_cell) {
+      fill_bytes(call, backward.sums, 0, value_count * sizeof(Real));
+      backward_by_cell(problem, backward, call);
+    } else {
+      launch(call, zero_kernel, {2 * int64_t{call.gpu().multiprocessors}, kThreads}, static_cast<uint32_t*>(backward.sums),
+             value_count * int64_t{sizeof(Real) / 4});
+      backward_by_query(problem, backward, call);
+    }
     if (widened) {
       copy_elements(dense_view(backward.sums, DType::f32, Device::cuda(), {value_count}),
                     dense_view(backward.value, problem.dtype, Device::cuda(), {value_count}), call);

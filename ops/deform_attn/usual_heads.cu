@@ -248,6 +248,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   using L = Lanes<T>;
   __shared__ LevelTable table;
   const Walker<T, Plain> walker(problem, plan, table);
+  release_next_kernel();
   walker.for_each_item([&](const Item& item) {
     const auto softmax = [&] {
       return Plain ? Softmax<float>{} : backward.softmax<float>(problem, {item.query, item.head, 0, 0});

@@ -41,7 +41,7 @@ void clear_spare_pieces(const Problem& problem, const Call& call) {
 
 void filter_cuda(const Problem& problem, const Sides& sides, Call& call) {
   if (is_allowed(Variant::tensor_cores) && filter_on_tensor_cores(problem, sides, call)) return;
-  if (is_allowed(Variant::tiles) && filter_by_tiles(problem, call)) return;
+  if (is_allowed(Variant::strips) && filter_by_strips(problem, sides, call)) return;
   filter_in_general(problem, call);
 }
 

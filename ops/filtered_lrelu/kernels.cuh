@@ -47,7 +47,7 @@ bool with_fast_factors(const Problem& problem, const Body& body) {
 // The first two return false, having done nothing, if they cannot take the problem. The tensor cores lay the pieces out
 // in their own way, so they take a problem only if they take its adjoint too.
 bool filter_on_tensor_cores(Problem problem, const Sides& sides, Call& call);
-bool filter_by_tiles(const Problem& problem, Call& call);
+bool filter_by_strips(Problem problem, const Sides& sides, Call& call);
 void filter_in_general(const Problem& problem, Call& call);
 
 // Before a kernel writes pieces row by row, since the planes of 16-bit types have room beyond their rows.

@@ -1,7 +1,7 @@
 // A thread owns 16 bytes of one result row and walks the row's links, so a row's threads read whole source rows side by
 // side. Long lists, such as a batch item's in global pooling, are cut into pieces that a second kernel merges.
 #include "core/cuda/packs.cuh"
-#include "core/cuda/primitives.cuh"
+#include "core/cuda/sort.cuh"
 #include "reduce_rows/problem.h"
 
 namespace fatops::detail::rows {

@@ -107,6 +107,8 @@ DeviceScope::DeviceScope(Device device) {
   if (api.get_context(&current) == CUDA_SUCCESS && current != nullptr) api.get_context_device(&current_device);
   if (current_device == device.index) return;
   check_cuda(cudaSetDevice(device.index), "selecting the device");
+  // CUDA would bind GPU 0 to such a thread at its next call anyway. Autograd's is one, and binding is slow.
+  if (current == nullptr && device.index == 0) return;
   previous_ = current;
   driver_ = &api;
 }

@@ -1,33 +1,55 @@
 // The part of the weight's gradient that one block sums: a tile, over a piece of one offset's pair list.
 #pragma once
 
-#include "core/cuda/launch.cuh"
-#include "sparse_conv/problem.h"
+#include "sparse_conv/tensor_kernels.cuh"
 
 namespace fatops::detail::convolution {
 
+// An offset's pieces take turns along its list. So all blocks move down the rows together, and share them in the cache.
 struct Piece {
+  static constexpr int kTurn = 32;  // Pairs.
+
   int index;
   int first_row;
   int first_column;
-  int offset = 0;
-  int begin = 0;
-  int end = 0;  // Equal to `begin` for a block beyond the last piece.
+  int length = 0;  // 0 for a block beyond the last piece.
 
-  // `starts` has each offset's first piece, then the number of pieces, and then their length.
-  __device__ Piece(const WeightProblem& problem, const int* starts, int rows, int columns) {
+  // For the whole warp. `sums.starts` has each offset's first piece, and then the number of pieces.
+  __device__ __forceinline__ Piece(const WeightProblem& problem, const PieceSums& sums, int rows, int columns) {
     const unsigned across = ceil_div(problem.out_channels, columns);
     const unsigned tiles = ceil_div(problem.in_channels, rows) * across;
     index = static_cast<int>(blockIdx.x / tiles);
     first_row = static_cast<int>(blockIdx.x % tiles / across * rows);
     first_column = static_cast<int>(blockIdx.x % across * columns);
-    if (index >= starts[problem.volume]) return;
-    for (int high = problem.volume; high - offset > 1;) {
-      const int middle = (offset + high) / 2;
-      starts[middle] <= index ? offset = middle : high = middle;
+    if (!sums.starts_are_ready) await_previous_kernel();
+    release_next_kernel();
+    // The offset is the last whose first piece is not after this one. A warp searches 32 ways at a time.
+    int offset = 0, start = 0, step = 1;
+    while (step * kWarpSize <= problem.volume) step *= kWarpSize;
+    for (; step > 0; step /= kWarpSize) {
+      const int probe = offset + warp_lane() * step;
+      const int own = probe <= problem.volume ? __ldcg(sums.starts + probe) : INT32_MAX;
+      const int lane = __popc(__ballot_sync(kWholeWarp, own <= index)) - 1;
+      offset += lane * step;
+      start = __shfl_sync(kWholeWarp, own, lane);
     }
-    begin = (index - starts[offset]) * starts[problem.volume + 1];
-    end = min(begin + starts[problem.volume + 1], problem.count(offset));
+    if (offset == problem.volume) return;
+    const int skipped = (index - start) * kTurn;
+    first_ = int64_t{offset} * problem.capacity + skipped;
+    remaining_ = problem.count(offset) - skipped;
+    sharers_ = __ldcg(sums.starts + offset + 1) - start;
+    length = ceil_div(remaining_, sharers_ * kTurn) * kTurn;
+  }
+
+  // The (input row, output row) at `position` of this piece, or two negative numbers.
+  __device__ __forceinline__ int2 pair_at(const WeightProblem& problem, int position) const {
+    const int64_t at = int64_t{position / kTurn} * (sharers_ * kTurn) + position % kTurn;
+    return at < remaining_ ? make_int2(__ldg(problem.inputs + first_ + at), __ldg(problem.outputs + first_ + at))
+                           : make_int2(-1, -1);
+  }
+
+  static __device__ __forceinline__ bool is_inside(const WeightProblem& problem, int2 pair) {
+    return within(pair.x, problem.feature_rows) && within(pair.y, problem.grad_rows);
   }
 
   // For the whole block. Fetches a batch of (input row, output row) ahead of the gathers, so that they need not wait.
@@ -36,14 +58,16 @@ struct Piece {
     __syncthreads();
 #pragma unroll
     for (int position = block_thread(); position < Batch; position += Threads) {
-      const int64_t at = int64_t{offset} * problem.capacity + first + position;
-      const int2 pair = first + position < end ? make_int2(__ldg(problem.inputs + at), __ldg(problem.outputs + at))
-                                               : make_int2(-1, -1);
-      pairs[position] =
-          within(pair.x, problem.feature_rows) && within(pair.y, problem.grad_rows) ? pair : make_int2(-1, -1);
+      const int2 pair = pair_at(problem, first + position);
+      pairs[position] = is_inside(problem, pair) ? pair : make_int2(-1, -1);
     }
     __syncthreads();
   }
+
+ private:
+  int64_t first_ = 0;
+  int remaining_ = 0;  // Of the list, from `first_`.
+  int sharers_ = 0;
 };
 
 }  // namespace fatops::detail::convolution

@@ -93,10 +93,12 @@ __global__ void __launch_bounds__(kThreads) gather_kernel(const GatherProblem pr
 
 void convolve_cuda(const Problem& problem, Call& call) {
   const WeightGradient weight_gradient(problem.weight, call);
+  Chain chain;
   if (const TensorGather tensor = plan_tensor_gather(problem, call); tensor.variant != nullptr) {
     if (!call.start(tensor.variant)) return;
-    tensor.run();
-    return weight_gradient.run(call);
+    weight_gradient.cut(call, chain);
+    tensor.run(chain);
+    return weight_gradient.run(call, chain, true);
   }
   GatherProblem gather = problem.gather;
   if (gather.result != nullptr) gather.weight = call.input(problem.gather_weight, problem.dtype).data;
@@ -108,7 +110,8 @@ void convolve_cuda(const Problem& problem, Call& call) {
       const int64_t blocks = int64_t{ceil_div(gather.rows, kTileRows)} * ceil_div<int>(gather.columns, columns);
       launch(call, gather_kernel<T, columns>, {blocks, kThreads}, gather);
     }
-    weight_gradient.run(call);
+    weight_gradient.cut(call, chain);
+    weight_gradient.run(call, chain, false);
   });
 }
 

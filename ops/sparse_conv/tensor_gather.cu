@@ -2,31 +2,47 @@
 //
 // Its depth is the 16-byte chunks of all the offsets that some row of the tile has, end to end. So a stage holds two
 // offsets of 32 channels, eight of 3, or two thirds of one of 96, and no width is padded by more than a chunk.
-#include "core/layout.h"
+#include "sparse_conv/packing.cuh"
 #include "sparse_conv/tensor_kernels.cuh"
-#include "sparse_conv/tensor_products.cuh"
+#include "sparse_conv/tile_parts.cuh"
 
 namespace fatops::detail::convolution {
 namespace {
 
 constexpr int kRows = 128;
-constexpr int kPackThreads = 256;
+constexpr int kSlabRows = 16;  // A warp loads the neighbours of one slab.
 
-template <int Columns>
-constexpr int kBlocksPerSm = Columns == 32    ? 3
-                             : Columns <= 128 ? 2
-                                              : 1;
+__host__ __device__ constexpr int blocks_per_sm(int columns) { return columns == 32 ? 3 : columns <= 128 ? 2 : 1; }
 
 }  // namespace
+
+// The row at this lane's place in its warp's slab of a tile.
+__device__ __forceinline__ int place_in_tile() { return block_warp() * kSlabRows + warp_lane() % kSlabRows; }
+
+// For the whole warp, each of whose lanes brings its `row` and takes an offset. Returns the offsets that the slab has.
+__device__ __forceinline__ unsigned load_slab(const GatherProblem& problem, int row, int offset,
+                                              int (&found)[kSlabRows]) {
+  const int32_t* column = problem.neighbors + (problem.mirrored ? problem.volume - 1 - offset : offset);
+#pragma unroll
+  for (int index = 0; index < kSlabRows; ++index) {
+    const int source = __shfl_sync(kWholeWarp, row, index);
+    found[index] = offset < problem.volume && source >= 0
+                       ? __ldg(row_at(column, source, problem.volume * int{sizeof(int32_t)}))
+                       : -1;
+  }
+  bool any = false;
+#pragma unroll
+  for (const int neighbor : found) any = any || within(neighbor, problem.source_rows);
+  return __ballot_sync(kWholeWarp, any);
+}
 
 // What a block knows of its rows under up to 32 offsets. Lives in shared memory.
 template <int Columns>
 struct alignas(16) TileTable {
-  static constexpr int kSlabRows = 16;  // A warp loads one slab.
-
   int rows[kRows];
   float bias[Columns];
   unsigned present[kRows / kSlabRows];  // The offsets that some row of each slab has.
+  PartFinder finder;
 
   // The neighbours follow the table, an offset at a time.
   static constexpr int kPitch = kRows + 4;
@@ -40,19 +56,8 @@ struct alignas(16) TileTable {
   // For the whole block. `row` is that of the lane's place in its warp's slab.
   __device__ __forceinline__ void load(const GatherProblem& problem, int row, int first_offset) {
     const int offset = first_offset + warp_lane();
-    const int32_t* column = problem.neighbors + (problem.mirrored ? problem.volume - 1 - offset : offset);
     int found[kSlabRows];
-#pragma unroll
-    for (int index = 0; index < kSlabRows; ++index) {
-      const int source = __shfl_sync(kWholeWarp, row, index);
-      found[index] = offset < problem.volume && source >= 0
-                         ? __ldg(row_at(column, source, problem.volume * int{sizeof(int32_t)}))
-                         : -1;
-    }
-    bool any = false;
-#pragma unroll
-    for (const int neighbor : found) any = any || within(neighbor, problem.source_rows);
-    const unsigned offsets = __ballot_sync(kWholeWarp, any);
+    const unsigned offsets = load_slab(problem, row, offset, found);
     if (first_offset > 0) __syncthreads();
     if (warp_lane() == 0) present[block_warp()] = offsets;
 #pragma unroll
@@ -85,7 +90,8 @@ class Filler {
   using T = typename Product::T;
 
  public:
-  __device__ Filler(const GatherProblem& problem, TileTable<Columns>& table, int first_column, int first_offset)
+  __device__ Filler(const GatherProblem& problem, TileTable<Columns>& table, int first_column, int first_offset,
+                    const TilePart& part)
       : problem_(problem),
         table_(table),
         row_chunks_(problem.depth / kPerVector<T>),
@@ -93,7 +99,7 @@ class Filler {
         weights_(static_cast<const uint4*>(problem.weight) +
                  (int64_t{first_offset} * problem.columns + column_) * row_chunks_),
         own_offsets_(table.template offsets_of<Product::kRowsTogether>(Product::first_row())),
-        offsets_(table.template offsets_of<kRows>(0)),
+        offsets_(part.share_of(table.template offsets_of<kRows>(0))),
         chunk_(block_thread() % kLineChunks) {}
 
   __device__ int steps() const { return ceil_div(__popc(offsets_) * row_chunks_, kLineChunks); }
@@ -179,96 +185,131 @@ __device__ __forceinline__ void write_tile(const GatherProblem& problem, const P
 
 // Here `problem.weight` is [K, columns, depth], and the depth is whole chunks.
 template <typename Arithmetic, int Columns>
-__global__ void __launch_bounds__(kTensorThreads, kBlocksPerSm<Columns>)
-    tensor_gather_kernel(const GatherProblem problem, const Ring ring) {
+__global__ void __launch_bounds__(kTensorThreads, blocks_per_sm(Columns))
+    tensor_gather_kernel(const GatherProblem problem, const Ring ring, const TileParts parts) {
   if constexpr (kInThisImage<Columns>) {
     using Product = TensorCoreProduct<Arithmetic, kRows, Columns, false>;
     auto& table = ring.other<TileTable<Columns>>();
     const unsigned across = ceil_div(problem.columns, Columns);
     const auto first_column = static_cast<int>(blockIdx.x % across * Columns);
-    // Rows with the most neighbours sort last. Starting with them keeps long blocks out of the grid's tail.
-    const int64_t tile = (gridDim.x - 1 - blockIdx.x) / across;
-    const int place = block_warp() * table.kSlabRows + warp_lane() % table.kSlabRows;
-    const int row = problem.row_at(tile * kRows + place);
+    // Later parts come first, and then the tiles from the last, since rows with the most neighbours sort last. That
+    // keeps long blocks out of the grid's tail.
+    const auto item = static_cast<int>(blockIdx.x / across);
+    const bool is_spare = item < parts.spare;
+    TilePart part{parts.tiles - 1 - (item - parts.spare)};
+    const auto find_part = [&] {
+      await_previous_kernel();
+      release_next_kernel();
+      if (parts.spare > 0) part = table.finder.find(parts, is_spare ? item : -1, part.tile);
+    };
+    if (is_spare) find_part();
+    if (part.tile < 0) return;
+    const int row = problem.row_at(int64_t{part.tile} * kRows + place_in_tile());
     if (block_thread() < Columns) {
       const bool has_bias = problem.bias && first_column + block_thread() < problem.columns;
       table.bias[block_thread()] = has_bias ? problem.bias.load<float>(first_column + block_thread()) : 0;
     }
-    if (warp_lane() < table.kSlabRows) table.rows[place] = row;
+    if (warp_lane() < kSlabRows) table.rows[place_in_tile()] = row;
 
     Product product;
 #pragma unroll 1
     for (int first_offset = 0; first_offset < problem.volume; first_offset += kWarpSize) {
       table.load(problem, row, first_offset);
-      Filler<Product, Columns> filler(problem, table, first_column, first_offset);
+      if (first_offset == 0 && !is_spare) find_part();
+      // Read again where it is needed, the part takes no registers from the products.
+      Filler<Product, Columns> filler(problem, table, first_column, first_offset,
+                                      parts.spare > 0 ? table.finder.found() : TilePart{0});
       ring.run(product, filler.steps(), filler);
     }
+    if (parts.spare > 0 && table.finder.found().count > 1 &&
+        !merge_parts(parts, table.finder.found(), blockIdx.x % across, across, product.sums))
+      return;
     write_tile(problem, product, table, first_column);
   }
 }
 
 namespace {
 
-// Copies [matrices, rows, depth] with any strides and dtype to dense rows of whole chunks, filled up with zeros.
-struct Packing {
-  AnyFloats from;
-  int64_t matrices, rows, depth;
-  int64_t matrix_stride, row_stride, depth_stride;
-  void* to = nullptr;  // Null if `from` has that form already.
+inline int tuned(const char* name, int usual) {  // TUNING
+  const char* value = std::getenv(name);
+  return value != nullptr ? std::atoi(value) : usual;
+}
 
-  Packing(const View& view, DType dtype, Call& call)
-      : from(any_floats(view)),
-        matrices(view.sizes[0]),
-        rows(view.sizes[1]),
-        depth(view.sizes[2]),
-        matrix_stride(view.strides[0]),
-        row_stride(view.strides[1]),
-        depth_stride(view.strides[2]) {
-    const int64_t bytes = depth * size_of(dtype);
-    if (view.dtype != dtype || !is_contiguous(view) || !is_aligned(view.data, 16) || bytes % 16 != 0) {
-      to = call.scratch_bytes(matrices * rows, round_up(bytes, 16));
-    }
-  }
+constexpr int kWarps = kTensorThreads / kWarpSize;
 
-  const void* result() const { return to != nullptr ? to : from.data; }
+// All that comes before the products, in one launch: a block for each tile that may be cut, and then the packing.
+struct Preparation {
+  Packing source;
+  Packing weight;
+  unsigned across = 0;
+  unsigned tile_blocks = 0;
+  unsigned source_blocks = 0;
+  bool early = false;  // TUNING
 };
 
-// Neighbouring threads take neighbouring rows, which in a weight that is being transposed lie side by side.
 template <typename T>
-__global__ void __launch_bounds__(kPackThreads) pack_kernel(const Packing packing, unsigned row_runs, unsigned chunks) {
-  const unsigned run = (blockIdx.x * (kPackThreads / kWarpSize) + block_warp()) / chunks;
-  const unsigned chunk = (blockIdx.x * (kPackThreads / kWarpSize) + block_warp()) % chunks;
-  const int64_t matrix = run / row_runs, row = int64_t{run % row_runs} * kWarpSize + warp_lane();
-  if (matrix >= packing.matrices || row >= packing.rows) return;
-  const int64_t first = matrix * packing.matrix_stride + row * packing.row_stride;
-  float values[kPerVector<T>];
-#pragma unroll
-  for (int index = 0; index < kPerVector<T>; ++index) {
-    const int64_t depth = int64_t{chunk} * kPerVector<T> + index;
-    values[index] = packing.from.load<float>(first + lesser(depth, packing.depth - 1) * packing.depth_stride);
-    if (depth >= packing.depth) values[index] = 0;
+__global__ void __launch_bounds__(kTensorThreads)
+    prepare_kernel(const GatherProblem problem, const TileParts parts, const Preparation work) {
+  if constexpr (FATOPS_ARCH >= kTensorArch) {
+    __shared__ unsigned present[kWarps];
+    if (work.early) release_next_kernel();
+    if (const unsigned tile = blockIdx.x; tile < work.tile_blocks) {
+      int found[kSlabRows];
+      const unsigned offsets =
+          load_slab(problem, problem.row_at(int64_t{tile} * kRows + place_in_tile()), warp_lane(), found);
+      if (warp_lane() == 0) present[block_warp()] = offsets;
+      __syncthreads();
+      unsigned all = 0;
+      for (const unsigned of_slab : present) all |= of_slab;
+      if (block_thread() == 0) parts.offset_counts[tile] = static_cast<uint8_t>(__popc(all));
+      for (unsigned index = threadIdx.x; index < work.across; index += kTensorThreads)
+        parts.arrivals[tile * work.across + index] = 0;
+    } else if (const unsigned block = blockIdx.x - work.tile_blocks; block < work.source_blocks) {
+      work.source.copy<T>(block * kWarps + block_warp());
+    } else {
+      work.weight.copy<T>((block - work.source_blocks) * kWarps + block_warp());
+    }
+    await_previous_kernel();
   }
-  store_narrowed(static_cast<T*>(packing.to) + ((matrix * packing.rows + row) * chunks + chunk) * kPerVector<T>,
-                 values);
 }
 
 template <typename T>
-void pack(const Packing& packing, const Call& call) {
-  if (packing.to == nullptr) return;
-  const int64_t row_runs = ceil_div(packing.rows, kWarpSize), chunks = ceil_div(packing.depth, kPerVector<T>);
-  const int64_t warps = packing.matrices * row_runs * chunks;
-  if (warps > INT32_MAX)
-    reject("an operand that must be repacked must have fewer than 2^40 bytes, got ", warps, " x 512");
-  launch(call, pack_kernel<T>, grid_for(warps * kWarpSize, kPackThreads), packing, row_runs, chunks);
+void prepare(const GatherProblem& problem, const TileParts& parts, Preparation work, Chain& chain, const Call& call) {
+  work.early = tuned("T_EARLY", 0);
+  work.tile_blocks = parts.spare > 0 ? round_up(parts.tiles, 4) : 0;
+  work.source_blocks = ceil_div(work.source.warps<T>(), kWarps);
+  const int64_t blocks = ceil_div(work.weight.warps<T>(), kWarps) + work.tile_blocks + work.source_blocks;
+  launch(call, prepare_kernel<T>, chain.next({blocks, kTensorThreads}), problem, parts, work);
 }
 
 template <typename Arithmetic, int Columns>
-void launch_tiles(const GatherProblem& problem, const Call& call) {
+void launch_tiles(const GatherProblem& problem, const TileParts& parts, Chain& chain, const Call& call) {
   const int table_bytes = TileTable<Columns>::bytes(problem.volume);
-  const Ring ring((kRows + Columns) * kLineBytes, table_bytes, kBlocksPerSm<Columns>, call.gpu());
-  const int64_t blocks = int64_t{ceil_div(problem.rows, kRows)} * ceil_div(problem.columns, Columns);
-  launch(call, tensor_gather_kernel<Arithmetic, Columns>, {blocks, kTensorThreads, ring.shared_bytes(table_bytes)},
-         problem, ring);
+  const Ring ring((kRows + Columns) * kLineBytes, table_bytes, blocks_per_sm(Columns), call.gpu());
+  const int64_t blocks = int64_t{parts.tiles + parts.spare} * ceil_div(problem.columns, Columns);
+  launch(call, tensor_gather_kernel<Arithmetic, Columns>,
+         chain.next({blocks, kTensorThreads, ring.shared_bytes(table_bytes)}), problem, ring, parts);
+}
+
+// Reserves workspace. A part must be long enough to pay for its sums' trip through memory.
+template <typename Arithmetic>
+TileParts plan_parts(const GatherProblem& problem, int columns, Call& call) {
+  const int kFewestSteps = std::is_same_v<Arithmetic, SplitTf32> ? tuned("T_SPLIT_STEPS", 8) : tuned("T_STEPS", 12);
+  const int kMostWaves = tuned("T_WAVES", 4);
+  TileParts parts{ceil_div(problem.rows, kRows)};
+  const int across = ceil_div(problem.columns, columns);
+  const int resident = call.gpu().multiprocessors * blocks_per_sm(columns) / across;
+  parts.fewest_offsets = ceil_div(kFewestSteps * kLineChunks, problem.depth / kPerVector<Element<Arithmetic>>);
+  if (problem.volume > kWarpSize || problem.volume < 2 * parts.fewest_offsets ||
+      parts.tiles > lesser(kMostWaves * resident, TileParts::kMostTiles))
+    return parts;
+  parts.spare =
+      lesser(resident * tuned("T_SPARE", 100) / 100, ceil_div(parts.tiles * problem.volume, parts.fewest_offsets));
+  parts.offset_counts = call.scratch<uint8_t>(round_up(parts.tiles, 4));
+  parts.arrivals = call.scratch<unsigned>(int64_t{round_up(parts.tiles, 4)} * across);
+  parts.sums =
+      call.scratch<float4>(int64_t{parts.spare + lesser(parts.spare, parts.tiles)} * across * kRows * columns / 4);
+  return parts;
 }
 
 // The widest tile reads the least, unless it is mostly empty or leaves multiprocessors idle, as coarse levels can.
@@ -301,15 +342,16 @@ TensorGather plan_tensor_gather(const Problem& problem, Call& call) {
     const bool warpgroups = kSuitsWarpgroups<Arithmetic, false> && has_warpgroups(call.gpu());
     const int columns = tile_columns(gather, warpgroups ? 256 : 128, call.gpu());
     plan.variant = warpgroups                              ? "implicit GEMM, wgmma"
-                   : std::is_same_v<Arithmetic, SplitTf32> ? "implicit GEMM, three TF32 products"
+                   : std::is_same_v<Arithmetic, SplitTf32> ? "implicit GEMM, split TF32"
                                                            : "implicit GEMM, mma";
-    plan.run = [=, &call] {
-      pack<T>(source, call);
-      pack<T>(weight, call);
-      if (columns == 32) return launch_tiles<Arithmetic, 32>(gather, call);
-      if (columns == 64) return launch_tiles<Arithmetic, 64>(gather, call);
-      if (columns == 128) return launch_tiles<Arithmetic, 128>(gather, call);
-      if constexpr (kSuitsWarpgroups<Arithmetic, false>) launch_tiles<Arithmetic, 256>(gather, call);
+    const TileParts parts = plan_parts<Arithmetic>(gather, columns, call);
+    const Preparation preparation{source, weight, static_cast<unsigned>(ceil_div(gather.columns, columns))};
+    plan.run = [=, &call](Chain& chain) {
+      prepare<T>(gather, parts, preparation, chain, call);
+      if (columns == 32) return launch_tiles<Arithmetic, 32>(gather, parts, chain, call);
+      if (columns == 64) return launch_tiles<Arithmetic, 64>(gather, parts, chain, call);
+      if (columns == 128) return launch_tiles<Arithmetic, 128>(gather, parts, chain, call);
+      if constexpr (kSuitsWarpgroups<Arithmetic, false>) launch_tiles<Arithmetic, 256>(gather, parts, chain, call);
     };
   });
   return plan;

@@ -17,12 +17,45 @@ constexpr int kLineChunks = 8;
 constexpr int kLinesAtOnce = kTensorThreads / kLineChunks;
 constexpr int kStageAlignment = 1024;  // The swizzle's period.
 
-// The arithmetic on fp32 operands. Split into a high and a low part, three TF32 products give the accuracy of fp32.
+// The arithmetic on fp32 operands. Split operands keep an error near 1e-6 with one more product: see `multiply_block`.
 struct Tf32 {};
 struct SplitTf32 {};
 
 template <typename Arithmetic>
 using Element = std::conditional_t<std::is_empty_v<Arithmetic>, float, Arithmetic>;
+
+__device__ __forceinline__ float tf32_part(uint32_t bits) { return __uint_as_float(bits & 0xffffe000U); }
+__device__ __forceinline__ float low_part(uint32_t bits) { return __uint_as_float(bits) - tf32_part(bits); }
+
+__device__ __forceinline__ uint32_t bf16_pair(float first, float second) {
+  return bit_cast<uint32_t>(narrow_pack<BFloat16>({first, second}));
+}
+
+// Adds to 16 x 8 sums over a depth of 32 bytes, with the operands as `mma_16x8x16` or `mma_tf32_16x8x8` takes them.
+template <typename Arithmetic>
+__device__ __forceinline__ void multiply_block(float* block, const uint32_t (&left)[4], const uint32_t (&right)[2]) {
+  auto& to = *reinterpret_cast<float (*)[4]>(block);
+  if constexpr (sizeof(Element<Arithmetic>) == 2) {
+    ptx::mma_16x8x16<Arithmetic>(to, left, right);
+  } else if constexpr (std::is_same_v<Arithmetic, Tf32>) {
+    ptx::mma_tf32_16x8x8(to, left, right);
+  } else {
+    // What TF32 leaves out is low(a) high(b) + a low(b). It is so small that bf16 serves, whose products are twice as
+    // deep and so take both terms at once.
+    uint32_t left_pairs[4], right_pairs[2];
+#pragma unroll
+    for (int index = 0; index < 4; ++index) {
+      left_pairs[index] = bf16_pair(low_part(left[index]), __uint_as_float(left[index]));
+      if (index < 2) right_pairs[index] = bf16_pair(tf32_part(right[index]), low_part(right[index]));
+    }
+    // Tensor cores round their sums toward zero, which over a long sum would cost more than fp32's accuracy.
+    float product[4] = {};
+    ptx::mma_16x8x16<BFloat16>(product, left_pairs, right_pairs);
+    ptx::mma_tf32_16x8x8(product, left, right);
+#pragma unroll
+    for (int index = 0; index < 4; ++index) to[index] += product[index];
+  }
+}
 
 template <typename Arithmetic, int Rows, int Columns, bool Transposed>
 struct StageShape {
@@ -47,7 +80,7 @@ struct StageShape {
 template <typename Arithmetic, int Rows, int Columns, bool Transposed>
 class WarpProduct : public StageShape<Arithmetic, Rows, Columns, Transposed> {
   using S = StageShape<Arithmetic, Rows, Columns, Transposed>;
-  static constexpr int kWarpsAcross = Rows == 32 ? 4 : Columns == 32 ? 1 : 2;
+  static constexpr int kWarpsAcross = Columns == 32 ? 1 : 2;
 
  public:
   using typename S::T;
@@ -75,9 +108,10 @@ class WarpProduct : public StageShape<Arithmetic, Rows, Columns, Transposed> {
         uint32_t right[4];
         load_right(stage, step, Rows + first_column() + 8 * across, right);
 #pragma unroll
-        for (int index = 0; index < lesser(kAcross, 2) * kDown; ++index) {
+        for (int index = 0; index < 2 * kDown; ++index) {
           const int down = index % kDown, which = index / kDown;
-          multiply(sums + (down * kAcross + across + which) * 4, left[down], {right[2 * which], right[2 * which + 1]});
+          multiply_block<Arithmetic>(sums + (down * kAcross + across + which) * 4, left[down],
+                                     {right[2 * which], right[2 * which + 1]});
         }
       }
     }
@@ -112,30 +146,7 @@ class WarpProduct : public StageShape<Arithmetic, Rows, Columns, Transposed> {
       ptx::load_matrices_transposed(right, stage + S::element_at(16 * step + lane % 16, column + lane / 16 * 8));
     } else {
 #pragma unroll
-      for (int index = 0; index < lesser(2 * kAcross, 4); ++index)
-        right[index] = word(stage, step, index % 2, column + index / 2 * 8);
-    }
-  }
-
-  // What TF32 leaves out.
-  static __device__ __forceinline__ uint32_t low(uint32_t bits) {
-    return __float_as_uint(__uint_as_float(bits) - __uint_as_float(bits & 0xffffe000U));
-  }
-
-  static __device__ __forceinline__ void multiply(float* block, const uint32_t (&left)[4], const uint32_t (&right)[2]) {
-    auto& to = *reinterpret_cast<float (*)[4]>(block);
-    if constexpr (sizeof(T) == 2) {
-      ptx::mma_16x8x16<T>(to, left, right);
-    } else if constexpr (std::is_same_v<Arithmetic, Tf32>) {
-      ptx::mma_tf32_16x8x8(to, left, right);
-    } else {
-      // Tensor cores round their sums toward zero, which over a long sum would cost more than fp32's accuracy.
-      float product[4] = {};
-      ptx::mma_tf32_16x8x8(product, {low(left[0]), low(left[1]), low(left[2]), low(left[3])}, right);
-      ptx::mma_tf32_16x8x8(product, left, {low(right[0]), low(right[1])});
-      ptx::mma_tf32_16x8x8(product, left, right);
-#pragma unroll
-      for (int index = 0; index < 4; ++index) to[index] += product[index];
+      for (int index = 0; index < 4; ++index) right[index] = word(stage, step, index % 2, column + index / 2 * 8);
     }
   }
 };
@@ -264,7 +275,7 @@ struct Ring {
 template <typename Body>
 bool with_arithmetic(DType dtype, const Call& call, const Body& body) {
   const int arch = call.gpu().image.arch;
-  // The other cards' TF32 is no faster than their fp32, so three products would be slower than one.
+  // The other cards' TF32 is no faster than their fp32, so two products would be slower than one.
   const bool splits = arch == 80 || arch == 90 || arch / 10 == 10;
   if (arch < kTensorArch || !is_allowed(Variant::tensor_cores)) return false;
   if (dtype == DType::f16) return body(Tag<Half>{}), true;

@@ -1,4 +1,4 @@
-// The weight's gradient has few results and long sums. The pair lists are cut into pieces of equal length, a block
+// The weight's gradient has few results and long sums. The pair lists are cut into pieces of like length, a block
 // sums one tile of one piece, and a second kernel adds the pieces of each offset in order.
 #include "sparse_conv/weight_gradient.cuh"
 
@@ -9,17 +9,17 @@ namespace fatops::detail::convolution {
 namespace {
 
 constexpr int kPiecesPerSm = 5;
-constexpr int kLengthUnit = 32;
 constexpr int kSumThreads = 256;
 
-// Only the GPU knows the lists' lengths, so it cuts them. `starts` [volume + 2] gets each offset's first piece, then
-// the number of pieces, which is at most `pieces`, and then their length. One warp.
+// Only the GPU knows the lists' lengths, so it cuts them. `starts` [volume + 1] gets each offset's first piece, and
+// then the number of pieces, which is at most `pieces`. One warp.
 __global__ void cut_kernel(const WeightProblem problem, int pieces, int* starts) {
+  release_next_kernel();
   int64_t total = 0;
   for (int offset = warp_lane(); offset < problem.volume; offset += kWarpSize) total += problem.count(offset);
   const int64_t even = ceil_div<int64_t>(sum_over_lanes(total), pieces - problem.volume);
   const auto length =
-      static_cast<int>(round_up<int64_t>(greater<int64_t>(lesser<int64_t>(even, problem.capacity), 1), kLengthUnit));
+      static_cast<int>(round_up<int64_t>(greater<int64_t>(lesser<int64_t>(even, problem.capacity), 1), Piece::kTurn));
   int before = 0;
   for (int first = 0; first <= problem.volume; first += kWarpSize) {
     const int offset = first + warp_lane();
@@ -32,26 +32,25 @@ __global__ void cut_kernel(const WeightProblem problem, int pieces, int* starts)
     if (offset <= problem.volume) starts[offset] = before + through - own;
     before += __shfl_sync(kWholeWarp, through, kWarpSize - 1);
   }
-  if (warp_lane() == 0) starts[problem.volume + 1] = length;
 }
 
 template <typename T, int Columns>
-__global__ void __launch_bounds__(kThreads)
-    piece_kernel(const WeightProblem problem, const int* starts, Accumulator<T>* partials) {
+__global__ void __launch_bounds__(kThreads) piece_kernel(const WeightProblem problem, const PieceSums sums) {
   constexpr int kBatch = 1024;
   using Product = Pipeline<T, Columns, true>;
   __shared__ typename Product::Stages stages;
   __shared__ int2 pairs[kBatch];
-  const Piece piece(problem, starts, kTileRows, Columns);
-  if (piece.begin == piece.end) return;
+  const Piece piece(problem, sums, kTileRows, Columns);
+  if (piece.length == 0) return;
+  auto* partials = static_cast<Accumulator<T>*>(sums.partials);
   const int first_row = piece.first_row, first_column = piece.first_column;
 
   Product product;
 #pragma unroll 1
-  for (int first = piece.begin; first < piece.end; first += kBatch) {
+  for (int first = 0; first < piece.length; first += kBatch) {
     piece.load_pairs<kThreads>(problem, first, pairs);
     const int2* next = pairs;
-    product.run(stages, ceil_div(min(piece.end - first, kBatch), kTileDepth<T>), [&](auto& stage) {
+    product.run(stages, ceil_div(min(piece.length - first, kBatch), kTileDepth<T>), [&](auto& stage) {
       stage.left.fill(static_cast<const T*>(problem.features), problem.in_channels, first_row,
                       [&](int row) { return next[row].x; });
       stage.right.fill(static_cast<const T*>(problem.grad), problem.out_channels, first_column,
@@ -71,7 +70,9 @@ __global__ void __launch_bounds__(kThreads)
 template <typename Real>
 __global__ void __launch_bounds__(kSumThreads) sum_rows_kernel(const AnyFloats from, int rows, int width, int columns,
                                                                const int* starts, int groups, const AnyFloats to) {
+  constexpr int kInFlight = 8;
   __shared__ Real sums[kSumThreads];
+  await_previous_kernel();
   const unsigned across = ceil_div(width, columns);
   const unsigned group = blockIdx.x / across;
   const int column = static_cast<int>(blockIdx.x % across) * columns + block_thread() % columns;
@@ -79,10 +80,19 @@ __global__ void __launch_bounds__(kSumThreads) sum_rows_kernel(const AnyFloats f
   const int64_t begin = starts != nullptr ? starts[group] : group * share;
   const int64_t end = starts != nullptr ? starts[group + 1] : lesser<int64_t>(begin + share, rows);
   Real sum = 0;
-#pragma unroll 4
-  for (int64_t row = begin + block_thread() / columns; row < end && column < width; row += kSumThreads / columns) {
-    sum += from.load<Real>(row * width + column);
-  }
+  with_elements(from, [&](const auto* elements) {
+    const int step = kSumThreads / columns;
+    for (int64_t first = begin + block_thread() / columns; first < end && column < width; first += kInFlight * step) {
+      Real values[kInFlight];
+#pragma unroll
+      for (int index = 0; index < kInFlight; ++index) {
+        const int64_t row = first + index * step;
+        values[index] = row < end ? static_cast<Real>(widen(elements[row * width + column])) : 0;
+      }
+#pragma unroll
+      for (const Real value : values) sum += value;
+    }
+  });
   sums[threadIdx.x] = sum;
   __syncthreads();
   if (block_thread() >= columns || column >= width) return;
@@ -90,12 +100,26 @@ __global__ void __launch_bounds__(kSumThreads) sum_rows_kernel(const AnyFloats f
   to.store(int64_t{group} * width + column, sum);
 }
 
-void sum_rows(const Call& call, AnyFloats from, int rows, int width, const int* starts, int groups, AnyFloats to) {
-  const int columns = width >= 16384 ? kSumThreads : kWarpSize;  // Wide layers have few pieces.
+void sum_rows(const Call& call, Chain& chain, AnyFloats from, int rows, int width, const int* starts, int groups,
+              AnyFloats to) {
+  const int columns = width >= 16384 ? kSumThreads : width >= 4096 ? 4 * kWarpSize : kWarpSize;  // Wide layers have few pieces.
   with_accumulator_type(from.dtype, [&](auto type) {
     launch(call, sum_rows_kernel<typename decltype(type)::Type>,
-           {int64_t{groups} * ceil_div(width, columns), kSumThreads}, from, rows, width, columns, starts, groups, to);
+           chain.next({int64_t{groups} * ceil_div(width, columns), kSumThreads}), from, rows, width, columns, starts,
+           groups, to);
   });
+}
+
+WeightTiles general_weight_tiles(const WeightProblem& problem) {
+  WeightTiles tiles;
+  with_tile(problem.dtype, problem.out_channels, [&](auto type, auto columns) {
+    const auto run = [](const WeightProblem& weight, const PieceSums& sums, int64_t blocks, const Call& call) {
+      launch(call, piece_kernel<typename decltype(type)::Type, decltype(columns)::value>, {blocks, kThreads}, weight,
+             sums);
+    };
+    tiles = {kTileRows, columns, kPiecesPerSm, run};
+  });
+  return tiles;
 }
 
 }  // namespace
@@ -107,43 +131,34 @@ WeightGradient::WeightGradient(const WeightProblem& problem, Call& call) : probl
     bias_partials_ = call.scratch_bytes(int64_t{row_groups_} * problem.out_channels, real_bytes);
   }
   if (!problem.grad_weight) return;
-  tiles_ = tensor_weight_tiles(problem, call);
-  on_tensor_cores_ = tiles_.rows > 0;
-  if (!on_tensor_cores_) {
-    with_tile(problem.dtype, problem.out_channels,
-              [&](auto, auto columns) { tiles_ = {kTileRows, columns, kPiecesPerSm}; });
-  }
+  tiles_ = wide_weight_tiles(problem, call);
+  if (tiles_.rows == 0) tiles_ = narrow_weight_tiles(problem, call);
+  if (tiles_.rows == 0) tiles_ = general_weight_tiles(problem);
   const int64_t resident =
       int64_t{tiles_.blocks_per_multiprocessor} * call.gpu().multiprocessors / tiles_.count(problem);
   const int64_t worthwhile = int64_t{problem.capacity} * problem.volume / 1024;
   pieces_ = problem.volume +
             static_cast<int>(greater<int64_t>(lesser(greater(resident - problem.volume, resident / 2), worthwhile), 1));
   partials_ = call.scratch_bytes(int64_t{pieces_} * problem.in_channels * problem.out_channels, real_bytes);
-  piece_starts_ = call.scratch<int>(problem.volume + 2);
+  piece_starts_ = call.scratch<int>(problem.volume + 1);
 }
 
-void WeightGradient::run(const Call& call) const {
+void WeightGradient::cut(const Call& call, Chain& chain) const {
+  if (problem_.grad_weight) launch(call, cut_kernel, chain.next({1, kWarpSize}), problem_, pieces_, piece_starts_);
+}
+
+void WeightGradient::run(const Call& call, Chain& chain, bool follows_gather) const {
   const DType sum_dtype = accumulator_dtype(problem_.dtype);
-  if (problem_.grad_bias) {
-    const AnyFloats partials{bias_partials_, sum_dtype};
-    sum_rows(call, {const_cast<void*>(problem_.grad), problem_.dtype}, problem_.grad_rows, problem_.out_channels,
-             nullptr, row_groups_, partials);
-    sum_rows(call, partials, row_groups_, problem_.out_channels, nullptr, 1, problem_.grad_bias);
+  if (problem_.grad_weight) {
+    tiles_.run(problem_, {pieces_, piece_starts_, partials_, follows_gather}, pieces_ * tiles_.count(problem_), call);
+    sum_rows(call, chain, {partials_, sum_dtype}, pieces_, problem_.in_channels * problem_.out_channels, piece_starts_,
+             problem_.volume, problem_.grad_weight);
   }
-  if (!problem_.grad_weight) return;
-  auto* starts = static_cast<int*>(piece_starts_);
-  launch(call, cut_kernel, {1, kWarpSize}, problem_, pieces_, starts);
-  if (on_tensor_cores_) {
-    sum_pieces_on_tensor_cores(problem_, pieces_, starts, static_cast<float*>(partials_), call);
-  } else {
-    with_tile(problem_.dtype, problem_.out_channels, [&](auto type, auto columns) {
-      using T = typename decltype(type)::Type;
-      launch(call, piece_kernel<T, columns>, {pieces_ * tiles_.count(problem_), kThreads}, problem_, starts,
-             static_cast<Accumulator<T>*>(partials_));
-    });
-  }
-  sum_rows(call, {partials_, sum_dtype}, pieces_, problem_.in_channels * problem_.out_channels, starts, problem_.volume,
-           problem_.grad_weight);
+  if (!problem_.grad_bias) return;
+  const AnyFloats partials{bias_partials_, sum_dtype};
+  sum_rows(call, chain, {const_cast<void*>(problem_.grad), problem_.dtype}, problem_.grad_rows, problem_.out_channels,
+           nullptr, row_groups_, partials);
+  sum_rows(call, chain, partials, row_groups_, problem_.out_channels, nullptr, 1, problem_.grad_bias);
 }
 
 }  // namespace fatops::detail::convolution

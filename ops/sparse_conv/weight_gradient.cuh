@@ -8,16 +8,19 @@ namespace fatops::detail::convolution {
 class WeightGradient {
  public:
   WeightGradient(const WeightProblem& problem, Call& call);
-  void run(const Call& call) const;
+
+  // `cut` must be the first of the chain. The features' gradient may come between the two, and the pieces then fill the
+  // multiprocessors that its last tiles leave idle.
+  void cut(const Call& call, Chain& chain) const;
+  void run(const Call& call, Chain& chain, bool follows_gather) const;
 
  private:
   const WeightProblem& problem_;
   WeightTiles tiles_;
-  bool on_tensor_cores_ = false;
   int pieces_ = 0;
   int row_groups_ = 0;
   void* partials_ = nullptr;
-  void* piece_starts_ = nullptr;
+  int* piece_starts_ = nullptr;
   void* bias_partials_ = nullptr;
 };
 

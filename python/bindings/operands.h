@@ -9,7 +9,10 @@
 
 namespace fatops::python {
 
-// Hands out the operands of a call in order. Each is None, a DLPack capsule, a tuple
+// Lets one type of array be an operand as it is. Returns false if the type has no API that this module knows.
+bool use_exchange_api(const pybind11::type& type);
+
+// Hands out the operands of a call in order. Each is None, such an array, a DLPack capsule, a tuple
 // (address, dtype name, CUDA device or -1, shape, strides in elements), or a list of ints or of equal lists of ints.
 class Operands {
  public:

@@ -83,6 +83,7 @@ void bind_runtime(py::module_& module) {
   module.def("fatbins", list_fatbins);
   module.def("needed_libraries", list_needed_libraries);
   module.def("choose_image", choose);
+  module.def("use_exchange_api", use_exchange_api);
   module.def("prefer_huge_pages", prefer_huge_pages);
 }
 

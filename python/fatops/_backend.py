@@ -10,8 +10,6 @@ from fatops._native import NoImageError
 Array = Any
 """A NumPy, CuPy or PyTorch array."""
 
-_NO_WORKSPACE = (0, 0)
-
 
 class Backend:
     """Allocates one library's arrays and hands them to the native operators."""
@@ -19,6 +17,8 @@ class Backend:
     name: str
     shortcuts: Any = None
     """The module that takes this library's commonest calls a shorter way, if there is one."""
+    passes_arrays = False
+    """Whether the native module reads this library's arrays itself, with no need for `describe`."""
 
     def owns(self, value: object) -> bool:
         raise NotImplementedError
@@ -34,11 +34,8 @@ class Backend:
         """The form in which the native module takes arrays. None and lists pass through."""
         raise NotImplementedError
 
-    def resources(self, like: Array) -> tuple[int, int, bool]:
-        """The stream, the CPU threads, and whether results must be repeatable."""
-        raise NotImplementedError
-
-    def address(self, array: Array) -> int:
+    def resources(self, like: Array, workspace: Array | None, size: int) -> tuple[int, int, bool, int, int]:
+        """The stream, the CPU threads, whether results must be repeatable, and the workspace's address and size."""
         raise NotImplementedError
 
     def to_host(self, array: Array) -> Array:
@@ -77,26 +74,43 @@ class Backend:
 
     def launch(self, function: Callable[..., int], inputs: list[Any], outputs: list[Any], *parameters: Any) -> None:
         """Calls a native operator on the device of `inputs[0]`, or on the CPU if no image runs there."""
+        self.launch_with(0, function, inputs, outputs, parameters)
+
+    def launch_with(
+        self,
+        size: int,
+        function: Callable[..., int],
+        inputs: list[Any],
+        outputs: list[Any],
+        parameters: tuple[Any, ...],
+    ) -> int:
+        """The same, trying `size` bytes of workspace first. Returns the bytes that served."""
         like = inputs[0]
-        operands = self.describe(inputs + outputs)
-        resources = self.resources(like)
+        operands = inputs + outputs if self.passes_arrays else self.describe(inputs + outputs)
+        workspace = self.empty(like, (size,), "uint8") if size else None
         try:
-            needed = function(operands, resources + _NO_WORKSPACE, *parameters)
+            needed = function(operands, self.resources(like, workspace, size), *parameters)
         except NoImageError as error:
             _fallback.permit(error)
             self._launch_on_host(function, inputs, outputs, parameters)
-            return
+            return size
         except ValueError:
             # These are rare, so no call pays to look for them before one is refused for its null pointer.
-            if not any(map(self.is_lazy_zero, inputs)):
-                raise
-            inputs = [item.clone() if self.is_lazy_zero(item) else item for item in inputs]
-            self.launch(function, inputs, outputs, *parameters)
-            return
-        if needed:
-            workspace = self.empty(like, (needed,), "uint8")
-            if function(operands, (*resources, self.address(workspace), needed), *parameters):
-                raise RuntimeError(f"fatops: {function.__name__} asked for {needed} bytes of workspace, then for more")
+            if any(map(self.is_lazy_zero, inputs)):
+                inputs = [item.clone() if self.is_lazy_zero(item) else item for item in inputs]
+                return self.launch_with(size, function, inputs, outputs, parameters)
+            self.explain_refusal(function, operands, parameters)
+            raise
+        if not needed:
+            return size
+        del workspace
+        workspace = self.empty(like, (needed,), "uint8")
+        if function(operands, self.resources(like, workspace, needed), *parameters):
+            raise RuntimeError(f"fatops: {function.__name__} asked for {needed} bytes of workspace, then for more")
+        return needed
+
+    def explain_refusal(self, function: Callable[..., int], operands: list[Any], parameters: tuple[Any, ...]) -> None:
+        """Raises a clearer error than the one that the native module gave for these operands, if there is one."""
 
     def _launch_on_host(
         self, function: Callable[..., int], inputs: list[Any], outputs: list[Any], parameters: tuple[Any, ...]

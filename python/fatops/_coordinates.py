@@ -72,6 +72,8 @@ class Displacements:
 
 
 def _displacements(kernel_size: Any, dilation: Any, offsets: Any, tensor_stride: Sequence[int]) -> Displacements:
+    if offsets is None and type(kernel_size) is int and type(dilation) is int:
+        return _even_displacements(kernel_size, dilation, tuple(tensor_stride))
     dimension = len(tensor_stride)
     steps = tuple(as_ints("dilation", dilation, dimension, 1))
     if offsets is not None:
@@ -79,6 +81,11 @@ def _displacements(kernel_size: Any, dilation: Any, offsets: Any, tensor_stride:
     return cube_displacements(
         tuple(as_ints("kernel_size", kernel_size, dimension, 1, _MAX_VOLUME)), steps, tuple(tensor_stride)
     )
+
+
+@functools.lru_cache(maxsize=256)
+def _even_displacements(size: int, dilation: int, tensor_stride: tuple[int, ...]) -> Displacements:
+    return _displacements([size] * len(tensor_stride), dilation, None, tensor_stride)
 
 
 @functools.lru_cache(maxsize=256)
@@ -158,6 +165,8 @@ class CoordinateMap:
 
     def strided(self, stride: Any) -> CoordinateMap:
         """The cells of a grid `stride` times as coarse that hold a row: the output of a strided convolution."""
+        if type(stride) is int and stride == 1:
+            return self
         return self._coarsened(scaled_stride(self.tensor_stride, stride, transposed=False))
 
     def generated(
@@ -225,23 +234,24 @@ class CoordinateMap:
         keep: Array | None = None,
     ) -> None:
         backend = backend_of("coordinates", source)
-        points = as_int("the number of points", source.shape[0] * len(displacements or [0]), 0, _MAX_POINTS)
-        outputs = [
-            backend.empty(source, (points, source.shape[1]), "int32"),
-            backend.empty(source, (_native.coordinate_table_size(points),), "int32"),
+        points, columns = source.shape
+        points = as_int("the number of points", points * len(displacements or [0]), 0, _MAX_POINTS)
+        coordinates, inverse = (
+            backend.empty(source, (points, columns), "int32"),
             backend.empty(source, (points,), "int64"),
-            backend.empty(source, (points,), "int64"),
-        ]
+        )
+        table = backend.empty(coordinates, (_native.coordinate_table_size(points),))
+        outputs = [coordinates, table, backend.empty(inverse, (points,)), inverse]
         rows = ctypes.c_int64()
         inputs = [_resolved(source) if voxel_size else source, cell, displacements, keep]
-        kind = ("build_coordinate_map", source.shape[1], points.bit_length())
+        kind = ("build_coordinate_map", columns, points.bit_length())
         address = ctypes.addressof(rows)
         launch_with_workspace(backend, kind, _native.build_coordinate_map, inputs, outputs, address, voxel_size)
         count = rows.value
-        self.coordinates: Array = outputs[0] if count == points else outputs[0][:count]
-        self._table: Array = outputs[1]
+        self.coordinates: Array = coordinates if count == points else coordinates[:count]
+        self._table: Array = table
         self.unique_index: Array = outputs[2] if count == points else outputs[2][:count]
-        self.inverse: Array = outputs[3]
+        self.inverse: Array = inverse
         self.tensor_stride = tuple(tensor_stride)
 
 

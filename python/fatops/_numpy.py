@@ -44,9 +44,9 @@ class NumpyBackend(Backend):
             tuple(step // size for step in array.strides),
         )
 
-    def resources(self, like: Array) -> tuple[int, int, bool]:
+    def resources(self, like: Array, workspace: Array | None, size: int) -> tuple[int, int, bool, int, int]:
         torch = sys.modules.get("torch")
-        return 0, torch.get_num_threads() if torch else 0, False
+        return 0, torch.get_num_threads() if torch else 0, False, self.address(workspace) if size else 0, size
 
     def address(self, array: Array) -> int:
         return array.__array_interface__["data"][0]
@@ -68,9 +68,15 @@ class CupyBackend(NumpyBackend):
         cupy = sys.modules.get("cupy")
         return cupy is not None and isinstance(value, cupy.ndarray)
 
-    def resources(self, like: Array) -> tuple[int, int, bool]:
+    def resources(self, like: Array, workspace: Array | None, size: int) -> tuple[int, int, bool, int, int]:
         with like.device:
-            return sys.modules["cupy"].cuda.get_current_stream().ptr, 0, False
+            return (
+                sys.modules["cupy"].cuda.get_current_stream().ptr,
+                0,
+                False,
+                self.address(workspace) if size else 0,
+                size,
+            )
 
     def address(self, array: Array) -> int:
         return array.data.ptr

@@ -8,9 +8,7 @@ from __future__ import annotations
 
 from typing import Any, Callable, Hashable
 
-from fatops import _fallback
 from fatops._backend import Backend
-from fatops._native import NoImageError
 
 # Beside a call that needs more, a second trip costs nothing.
 _MOST_BYTES = 2**26
@@ -30,22 +28,9 @@ def launch_with_workspace(
 
     The library checks the size, so a poor choice of `kind` costs only a trip or some memory.
     """
-    like = inputs[0]
-    operands = backend.describe(inputs + outputs)
-    resources = backend.resources(like)
-    size = _enough.get(kind, 0)
-    for _ in range(2):
-        workspace = backend.empty(like, (size,), "uint8") if size else None
-        try:
-            needed = function(operands, (*resources, backend.address(workspace) if size else 0, size), *parameters)
-        except NoImageError as error:
-            _fallback.permit(error)
-            backend._launch_on_host(function, inputs, outputs, parameters)
-            return
-        if not needed:
-            return
-        size = needed
+    known = _enough.get(kind, 0)
+    size = backend.launch_with(known, function, inputs, outputs, parameters)
+    if size != known:
         if len(_enough) >= _MOST_KINDS:
             _enough.clear()
         _enough[kind] = size if size <= _MOST_BYTES else 0
-    raise RuntimeError(f"fatops: {function.__name__} asked for more workspace twice, the second time {size} bytes")

@@ -25,6 +25,22 @@ void expect_map_of(const Tensor& points, const OwnedCoordinateMap& map) {
   EXPECT_TRUE(is_close(map.inverse, inverse));
 }
 
+// Rows by the rank of their neighbour mask, and then by their number.
+std::vector<int32_t> in_gray_code_order(const Tensor& neighbors) {
+  const int64_t rows = neighbors.sizes[0], volume = neighbors.sizes[1];
+  std::vector<uint32_t> ranks(rows);
+  for (int64_t row = 0; row < rows; ++row) {
+    uint32_t mask = 0;
+    for (int64_t offset = 0; offset < volume; ++offset)
+      mask |= neighbors[row * volume + offset] < 0 ? 0 : 1U << offset % 32;
+    for (; mask != 0; mask >>= 1) ranks[row] ^= mask;
+  }
+  std::vector<int32_t> order(rows);
+  std::iota(order.begin(), order.end(), 0);
+  std::stable_sort(order.begin(), order.end(), [&](int32_t a, int32_t b) { return ranks[a] < ranks[b]; });
+  return order;
+}
+
 class Coordinates : public TargetTest {
  protected:
   OwnedCoordinateMap map_of(const Tensor& points, const Array& cell = {}, const Array& displacements = {}) {
@@ -38,10 +54,7 @@ class Coordinates : public TargetTest {
     const Tensor expected =
         reference_neighbors(to_tensor(from.coordinates), to_tensor(to.coordinates), to_tensor(displacements));
     EXPECT_TRUE(is_close(neighbors, expected));
-    std::vector<int32_t> every_row(rows), sorted = order.dense().to_host<int32_t>();
-    std::iota(every_row.begin(), every_row.end(), 0);
-    std::sort(sorted.begin(), sorted.end());
-    EXPECT_EQ(sorted, every_row);
+    EXPECT_EQ(order.dense().to_host<int32_t>(), in_gray_code_order(expected));
 
     const Operand inputs = output({volume, capacity}, DType::i32), outputs = output({volume, capacity}, DType::i32);
     const Operand counts = output({volume}, DType::i32);
@@ -133,6 +146,12 @@ TEST_P(Coordinates, NothingWrapsRoundTheEndsOfInt32) {
 
 TEST_P(Coordinates, FindsNeighborsAndListsTheirPairs) {
   expect_neighbors(map_of(random_points(1500, 3, 7, 1)), map_of(random_points(900, 3, 7, 2)), cube_displacements(3, 3));
+}
+
+// A GPU sorts 4096 rows in a block. Most of these have one of a few masks.
+TEST_P(Coordinates, OrdersTheRowsOfSeveralBlocks) {
+  const OwnedCoordinateMap map = map_of(random_points(13000, 3, 25, 1));
+  expect_neighbors(map, map, cube_displacements(3, 3));
 }
 
 TEST_P(Coordinates, MatchesOnRandomProblems) {

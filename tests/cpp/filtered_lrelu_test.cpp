@@ -213,7 +213,7 @@ TEST_P(FilteredLrelu, TakesStridedViews) {
 }
 
 TEST_P(FilteredLrelu, MatchesOnRandomProblems) {
-  for_each_trial({"tensor_cores", "tensor_cores,tiles"}, [&](Draw& draw) {
+  for_each_trial({"tensor_cores", "tensor_cores,strips"}, [&](Draw& draw) {
     const Resampling factors = draw.one_of<Resampling>({{2, 2}, {2, 2}, {4, 2}, {2, 4}, {draw.size(3), draw.size(3)}});
     const auto taps = [&](int factor) {
       const auto count = [&] { return draw.one_in(2) ? 6 * factor : draw.size(7 * factor); };

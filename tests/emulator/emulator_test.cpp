@@ -164,9 +164,7 @@ __global__ void multiply(int* out, int way) {
     ptx::mma_16x8x16<T>(sums, a, b);
   } else if (way == 1) {
     ptx::load_matrices(b, right[lane % 16]);
-    uint32_t pairs[] = {0x3c003c00, 0x3c003c00};
-    ptx::mma_16x8x16(pairs, a, {ptx::transpose_matrix(b[0]), ptx::transpose_matrix(b[1])});
-    for (int index = 0; index < 4; ++index) sums[index] = widen_element<Half>(pairs, index);
+    ptx::mma_16x8x16<T>(sums, a, {ptx::transpose_matrix(b[0]), ptx::transpose_matrix(b[1])});
   } else {
     const auto noisy = [](int value) { return __float_as_uint(static_cast<float>(value)) | 0x1fff; };
     for (const int step : {member, member + 8}) {

@@ -74,7 +74,17 @@ cudaError_t cudaLaunchKernel(const void* func, dim3 grid, dim3 block, void**, si
   return cudaSuccess;
 }
 
-// The limit on dynamic shared memory reads as 0, so whoever may need more asks again before each launch.
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* func, void** args) {
+  if (described_gpu().image.arch < 90) return cudaErrorNotSupported;
+  return cudaLaunchKernel(func, config->gridDim, config->blockDim, args, config->dynamicSmemBytes, config->stream);
+}
+
+cudaError_t cudaDriverGetVersion(int* driverVersion) {  // NOLINT(readability-identifier-naming)
+  *driverVersion = CUDART_VERSION;
+  return cudaSuccess;
+}
+
+// The limit on dynamic shared memory reads as 0, so whoever may need more raises it.
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
   *attributes = {};
   attributes->ptxVersion = attributes->binaryVersion = described_gpu().image.arch;

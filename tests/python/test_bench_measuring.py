@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fatops
-from fatops.bench import clouds, peers, results, worker
+from fatops.bench import clouds, peers, results, timing, worker
 from fatops.bench.cases import Cloud, cases_of
 from fatops.bench.measure import Measurer
 from fatops.reference import with_torch
@@ -142,3 +142,7 @@ def test_a_broken_peer_says_so(tmp_path, monkeypatch):
     (peer,) = peers.sparse_conv(torch.zeros(1, 4), 3)
     with pytest.raises(ImportError, match="is installed but does not import: undefined symbol"):
         peer.function()
+
+
+def test_overlapping_kernels_count_once():
+    assert timing.covered([(10, 11), (0, 4), (1, 2), (3, 6)]) == 7

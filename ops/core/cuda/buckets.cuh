@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/cuda/launch.cuh"
-#include "core/cuda/primitives.cuh"
+#include "core/cuda/sort.cuh"
 
 namespace fatops::detail {
 

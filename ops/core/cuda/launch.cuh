@@ -3,6 +3,8 @@
 
 #include <cuda_runtime.h>
 
+#include <utility>
+
 #include "core/call.h"
 #include "core/cuda/ptx.cuh"
 #include "runtime/cuda_error.h"
@@ -30,15 +32,43 @@ struct Grid {
   int64_t blocks;
   int threads;
   size_t shared_bytes = 0;
+  bool overlaps = false;
+
+  // For a kernel that follows another of the same call and may start before that has ended, which saves a microsecond
+  // or two. Its threads must call `await_previous_kernel` before they use what that one writes, and at least before
+  // they end, so that whatever comes next in the stream still follows both.
+  Grid overlapping(bool wanted = true) const { return {blocks, threads, shared_bytes, wanted}; }
+};
+
+constexpr int kOverlapArch = 90;
+
+__device__ __forceinline__ void await_previous_kernel() {
+  if constexpr (FATOPS_ARCH >= kOverlapArch) ptx::wait_for_previous_grid();
+}
+
+// Lets an overlapping kernel take the multiprocessors that this one leaves, once all its blocks have said so or ended.
+__device__ __forceinline__ void release_next_kernel() {
+  if constexpr (FATOPS_ARCH >= kOverlapArch) ptx::let_next_grid_start();
+}
+
+// Makes each kernel of a call overlap the one before it. The first waits as usual, for all that came before the call.
+class Chain {
+ public:
+  Grid next(Grid grid) { return grid.blocks > 0 ? grid.overlapping(std::exchange(has_begun_, true)) : grid; }
+
+ private:
+  bool has_begun_ = false;
 };
 
 // One thread for each of `items`.
 inline Grid grid_for(int64_t items, int threads) { return {ceil_div(items, threads), threads}; }
 
 __device__ __forceinline__ int64_t global_thread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
+__device__ __forceinline__ int block_size() { return static_cast<int>(blockDim.x); }
 __device__ __forceinline__ int block_thread() { return static_cast<int>(threadIdx.x); }
 __device__ __forceinline__ int block_warp() { return static_cast<int>(threadIdx.x / kWarpSize); }
 __device__ __forceinline__ int warp_lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
+__device__ __forceinline__ unsigned lanes_before() { return (1U << warp_lane()) - 1; }
 
 // 0 <= index < size, in one comparison. `size` is at least 0.
 __device__ __forceinline__ bool within(int index, int size) {
@@ -53,6 +83,33 @@ __device__ __forceinline__ T* dynamic_shared() {
 
 inline cudaStream_t stream_of(const Call& call) { return static_cast<cudaStream_t>(call.stream()); }
 
+// Graphs can hold overlapping kernels from CUDA 12.3.
+inline bool can_overlap(const Gpu& gpu) {
+  static const int driver = [] {
+    int version = 0;
+    return cudaDriverGetVersion(&version) == cudaSuccess ? version : 0;
+  }();
+  return gpu.image.arch >= kOverlapArch && driver >= 12030;
+}
+
+// Always the most that fits, so that calls from two threads cannot lower each other's limit. Asking takes half as long
+// as a launch, so a thread remembers its last kernels. Returns whether it went by that memory.
+inline bool allow_most_shared_bytes(const void* entry, const Gpu& gpu, bool trusts_memory) {
+  constexpr size_t kSlots = 61;
+  static thread_local std::pair<const void*, const Gpu*> allowed[kSlots];
+  auto& slot = allowed[reinterpret_cast<uintptr_t>(entry) % kSlots];
+  if (trusts_memory && slot == std::pair{entry, &gpu}) return true;
+  cudaFuncAttributes attributes{};
+  check_cuda(cudaFuncGetAttributes(&attributes, entry), "reading a kernel's attributes");
+  const int limit = gpu.shared_bytes_per_block - static_cast<int>(attributes.sharedSizeBytes);
+  if (attributes.maxDynamicSharedSizeBytes < limit) {
+    check_cuda(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize, limit),
+               "raising a kernel's shared-memory limit");
+  }
+  slot = {entry, &gpu};
+  return false;
+}
+
 // Queues `kernel` on the call's stream and throws if that fails. An empty grid launches nothing.
 template <typename... Parameters>
 void launch(const Call& call, void (*kernel)(Parameters...), Grid grid, std::common_type_t<Parameters>... arguments) {
@@ -60,20 +117,26 @@ void launch(const Call& call, void (*kernel)(Parameters...), Grid grid, std::com
   if (grid.blocks == 0) return;
   if (grid.blocks > INT32_MAX) reject("the operands must fit a grid of 2^31 blocks, got ", grid.blocks, " blocks");
   const auto* entry = reinterpret_cast<const void*>(kernel);
-  if (grid.shared_bytes > kSharedWithoutOptIn / 2) {
-    // Always the most that fits, so that calls from two threads cannot lower each other's limit.
-    cudaFuncAttributes attributes{};
-    check_cuda(cudaFuncGetAttributes(&attributes, entry), "reading a kernel's attributes");
-    const int limit = call.gpu().shared_bytes_per_block - static_cast<int>(attributes.sharedSizeBytes);
-    if (attributes.maxDynamicSharedSizeBytes < limit) {
-      check_cuda(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize, limit),
-                 "raising a kernel's shared-memory limit");
-    }
-  }
   void* pointers[] = {static_cast<void*>(&arguments)...};
-  check_cuda(
-      cudaLaunchKernel(entry, dim3(grid.blocks), dim3(grid.threads), pointers, grid.shared_bytes, stream_of(call)),
-      "launching a kernel");
+  const auto queue = [&] {
+    const dim3 blocks(grid.blocks), threads(grid.threads);
+    if (!grid.overlaps || !can_overlap(call.gpu()))
+      return cudaLaunchKernel(entry, blocks, threads, pointers, grid.shared_bytes, stream_of(call));
+    cudaLaunchAttribute overlap{};
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config{blocks, threads, grid.shared_bytes, stream_of(call), &overlap, 1};
+    return cudaLaunchKernelExC(&config, entry, pointers);
+  };
+  const bool remembered =
+      grid.shared_bytes > kSharedWithoutOptIn / 2 && allow_most_shared_bytes(entry, call.gpu(), true);
+  cudaError_t error = queue();
+  if (error == cudaErrorInvalidValue && remembered) {  // A new context starts with the low limit.
+    cudaGetLastError();
+    allow_most_shared_bytes(entry, call.gpu(), false);
+    error = queue();
+  }
+  check_cuda(error, "launching a kernel");
 }
 
 inline void fill_bytes(const Call& call, void* data, int value, int64_t bytes) {

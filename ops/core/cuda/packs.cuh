@@ -99,6 +99,15 @@ __device__ __forceinline__ void store_narrowed(T* to, const Accumulator<T> (&val
   narrow_pack<T>(values).store(to);
 }
 
+// Calls `body(the array's elements)`. Unlike with `AnyFloats::load`, the body's loads can then be in flight together.
+template <typename Body>
+__device__ __forceinline__ void with_elements(const AnyFloats& array, const Body& body) {
+  if (array.dtype == DType::f32) return body(static_cast<float*>(array.data));
+  if (array.dtype == DType::f16) return body(static_cast<Half*>(array.data));
+  if (array.dtype == DType::bf16) return body(static_cast<BFloat16*>(array.data));
+  body(static_cast<double*>(array.data));
+}
+
 __device__ __forceinline__ void atomic_add(float* to, float value) { atomicAdd(to, value); }
 
 __device__ __forceinline__ void atomic_add(double* to, double value) {

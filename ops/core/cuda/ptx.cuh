@@ -19,6 +19,10 @@ __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// From sm_90. The two ends of a programmatic dependent launch.
+__device__ __forceinline__ void let_next_grid_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+__device__ __forceinline__ void wait_for_previous_grid() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
 // From sm_90.
 __device__ __forceinline__ void add_to_global(float* to, float a, float b, float c, float d) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(a), "f"(b), "f"(c), "f"(d));
@@ -70,13 +74,6 @@ __device__ __forceinline__ void mma_16x8x16(float (&sums)[4], const uint32_t (&a
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
   }
-}
-
-// From sm_80. The same for fp16 with fp16 sums, of which a lane holds (g, 2t) and (g + 8, 2t).
-__device__ __forceinline__ void mma_16x8x16(uint32_t (&sums)[2], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0, %1}, {%2, %3, %4, %5}, {%6, %7}, {%0, %1};"
-               : "+r"(sums[0]), "+r"(sums[1])
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
 // From sm_80. sums (16 x 8) += a (16 x 8) b (8 x 8), for floats whose low 13 bits are ignored. A lane holds:

@@ -12,6 +12,7 @@ from fatops._backend import Backend
 _DTYPES = {"uint8": torch.uint8, "int32": torch.int32, "int64": torch.int64, "float32": torch.float32}
 LARGE = 2**20
 _to_dlpack = torch._C._to_dlpack
+_is_deterministic = torch._C._get_deterministic_algorithms
 _raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
 
 OPERATORS: dict[str, Callable[..., Any]] = {}
@@ -28,6 +29,7 @@ def _describe_or_name(tensor: torch.Tensor) -> Any:
 
 class TorchBackend(Backend):
     name = "PyTorch"
+    passes_arrays = _native.use_exchange_api(torch.Tensor)
     _has_memory = True
 
     def owns(self, value: object) -> bool:
@@ -36,18 +38,18 @@ class TorchBackend(Backend):
     def empty(
         self, like: torch.Tensor, shape: Sequence[int], dtype: Any = None, channels_last: bool = False
     ) -> torch.Tensor:
-        if dtype is None and not channels_last:
-            array = like.new_empty(*shape) if shape else like.new_empty(())  # Separate sizes parse faster.
-        elif channels_last:
+        if channels_last:
             array = torch.empty(
                 shape,
                 dtype=_DTYPES.get(dtype, dtype) or like.dtype,
                 device=like.device,
                 memory_format=torch.channels_last,
             )
-        else:
-            array = like.new_empty(shape, dtype=_DTYPES.get(dtype, dtype))
-        if self._has_memory and not like.is_cuda and array.numel() >= LARGE:
+        elif not shape:
+            array = like.new_empty((), dtype=_DTYPES.get(dtype, dtype))
+        else:  # Separate sizes parse faster.
+            array = like.new_empty(*shape) if dtype is None else like.new_empty(*shape, dtype=_DTYPES.get(dtype, dtype))
+        if not like.is_cuda and self._has_memory and array.numel() >= LARGE:
             _native.prefer_huge_pages(array.data_ptr(), array.numel() * array.element_size())
         return array
 
@@ -60,17 +62,23 @@ class TorchBackend(Backend):
         except (RuntimeError, BufferError):
             return [_describe_or_name(item) if self.owns(item) else item for item in operands]
 
-    def resources(self, like: torch.Tensor) -> tuple[int, int, bool]:
+    def explain_refusal(self, function: Callable[..., int], operands: list[Any], parameters: tuple[Any, ...]) -> None:
+        described = self.describe(operands) if self.passes_arrays else []
+        if any(type(item) is tuple for item in described):
+            try:
+                function(described, (0, 0, False, 0, 0), *parameters)
+            except ValueError as error:
+                raise error from None
+
+    def resources(self, like: torch.Tensor, workspace: Any, size: int) -> tuple[int, int, bool, int, int]:
+        address = workspace.data_ptr() if size else 0
         if like.is_cuda:
-            return _raw_stream(like.get_device()), 0, torch._C._get_deterministic_algorithms()
-        return 0, torch.get_num_threads(), False
+            return _raw_stream(like.get_device()), 0, _is_deterministic(), address, size
+        return 0, torch.get_num_threads(), False, address, size
 
     def is_lazy_zero(self, operand: Any) -> bool:
         """Autograd makes them, as the gradient of `sgn` and in the second derivative of `abs`."""
         return isinstance(operand, torch.Tensor) and operand._is_zerotensor()
-
-    def address(self, array: torch.Tensor) -> int:
-        return array.data_ptr()
 
     def to_host(self, array: torch.Tensor) -> torch.Tensor:
         return array.detach().cpu()
@@ -113,8 +121,8 @@ class ShapeBackend(TorchBackend):
 
     _has_memory = False
 
-    def launch(self, function: Callable[..., int], inputs: list[Any], outputs: list[Any], *parameters: Any) -> None:
-        return
+    def launch_with(self, size: int, *call: Any) -> int:  # type: ignore[override]
+        return size
 
 
 TORCH = TorchBackend()

@@ -23,13 +23,24 @@ _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _LARGEST_FLOAT = sys.float_info.max
 
 
+if _CAN_REGISTER:
+    from torch._C import (
+        _are_functorch_transforms_active,
+        _get_tracing_state,
+        _is_torch_function_mode_enabled,
+        _len_torch_dispatch_stack,
+    )
+    from torch.compiler import is_dynamo_compiling
+
+
 def _is_watched() -> bool:
+    """Dynamo answers the first question itself. The other compilers and tracers show in the rest."""
     return (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state() is not None
+        is_dynamo_compiling()
+        or _len_torch_dispatch_stack() > 0
+        or _is_torch_function_mode_enabled()
+        or _are_functorch_transforms_active()
+        or _get_tracing_state() is not None
     )
 
 

@@ -23,7 +23,8 @@ from fatops._torch.operator import are_plain, direct_apply
 from fatops._workspace import launch_with_workspace
 
 new_empty = Tensor.new_empty
-_launch = TORCH.launch
+_launch = TORCH.launch_with
+_BILINEAR = (0.5, False)
 _NUMBERS = (float, int)
 _WITH_PIECES = {name: ACTIVATIONS[name] for name in ("linear", "relu", "lrelu")}
 
@@ -38,13 +39,13 @@ def bias_act(x: Tensor, b: Any, dim: Any, act: Any, alpha: Any, gain: Any, clamp
     if not (isinstance(alpha, _NUMBERS) and isinstance(gain, _NUMBERS) and isinstance(clamp, _NUMBERS)):
         return None
     shape = x.shape
-    if len(shape) not in (2, 4) or (b is not None and b.shape != shape[1:2]) or not _is_usual(x):
+    if len(shape) not in (2, 4) or (b is not None and b.shape != (shape[1],)) or not _is_usual(x):
         return None
     parameters = (number, 1, alpha, gain, clamp)
     if (x.requires_grad or (b is not None and b.requires_grad)) and is_grad_enabled():
         return _apply_bias_act(x, b, parameters)
     y = empty_like(x)
-    _launch(_native.bias_act, [x, b], [y, None], *parameters)
+    _launch(0, _native.bias_act, [x, b], [y, None], parameters)
     return y
 
 
@@ -54,9 +55,9 @@ class fatops_bias_act(torch.autograd.Function):
         y = empty_like(x)
         has_kinks = parameters[0] != 0 or parameters[4] != math.inf
         pieces = new_empty(x, (x.numel() + 7) // 8 * 2, dtype=torch.uint8) if has_kinks else None
-        _launch(_native.bias_act, [x, b], [y, pieces], *parameters)
+        _launch(0, _native.bias_act, [x, b], [y, pieces], parameters)
         ctx.save_for_backward(pieces)
-        ctx.parameters = (b.dtype if ctx.needs_input_grad[1] and b is not None else None, parameters)
+        ctx.parameters = (b.dtype if b is not None and b.requires_grad else None, parameters)
         return y
 
     @staticmethod
@@ -67,7 +68,7 @@ class fatops_bias_act(torch.autograd.Function):
             return grad_x, None if bias_dtype is None else grad_b, None
         grad_x = empty_like(grad)
         grad_b = None if bias_dtype is None else new_empty(grad, grad.shape[1], dtype=bias_dtype)
-        _launch(_native.bias_act_backward, [grad, None, None, pieces], [grad_x, grad_b], *parameters, False)
+        _launch(0, _native.bias_act_backward, [grad, None, None, pieces], [grad_x, grad_b], (*parameters, False))
         return grad_x, grad_b, None
 
 
@@ -89,7 +90,9 @@ def deform_attn(value: Tensor, shapes: Any, starts: Any, locations: Any, weights
 def _attend(value: Tensor, shapes: Tensor, starts: Tensor | None, locations: Tensor, weights: Tensor) -> Tensor:
     batch, _, heads, channels = value.shape
     output = new_empty(value, batch, locations.shape[1], heads * channels)
-    _launch(_native.ms_deformable_im2col, [value, shapes, starts, locations, weights, None, None], [output], 0.5, False)
+    _launch(
+        0, _native.ms_deformable_im2col, [value, shapes, starts, locations, weights, None, None], [output], _BILINEAR
+    )
     return output
 
 
@@ -104,7 +107,7 @@ def deform_attn_gradients(grad: Tensor, operands: tuple[Any, ...], wanted: tuple
         return [result if flag else None for result, flag in zip(results, wanted)]
     results = [empty_like(array) if flag else None for array, flag in zip(arrays, wanted)]
     inputs = [value, shapes, starts, locations, weights, None, None, None, grad]
-    _launch(_native.ms_deformable_col2im, inputs, [*results, None], 0.5, False)
+    _launch(0, _native.ms_deformable_col2im, inputs, [*results, None], _BILINEAR)
     return results
 
 

@@ -4,7 +4,7 @@ There are three ways to take a GPU time, the first two with CUDA events:
 
 - "graph" replays a CUDA graph of the calls, so that no launch cost is counted.
 - "queued" queues the calls while the GPU is kept busy, which hides the host without the risk of a failed capture.
-- "kernels" adds up what the profiler saw the GPU do, for calls that wait for the GPU themselves.
+- "kernels" is the time in which the profiler saw the GPU at work, for calls that wait for the GPU themselves.
 """
 
 from __future__ import annotations
@@ -64,7 +64,7 @@ def gpu_time(run: Run, device: torch.device, method: str, wall: Timing, sets: in
         return _summary([_busy_time(lambda: run(calls)) / calls for _ in range(3)], calls)
     if method == "queued":
         head_start = min(1.5 * calls * wall.median, _MAX_HEAD_START_MICROSECONDS)
-        return _summary([_between_events(lambda: run(calls), 1, head_start)[0] / calls for _ in range(batches)], calls)
+        return _summary([_between_events(lambda: run(calls), head_start) / calls for _ in range(batches)], calls)
     # torch.cuda.graph would collect garbage, which takes longer than the timing, and move to a stream of its own,
     # whereas a backward pass runs on the stream of its forward pass. The worker's current stream can be captured.
     graph = torch.cuda.CUDAGraph()
@@ -73,24 +73,25 @@ def gpu_time(run: Run, device: torch.device, method: str, wall: Timing, sets: in
         run(calls)
     finally:
         graph.capture_end()
-    replays = _between_events(graph.replay, 1 + batches, 500)[1:]  # The first replay uploads the graph.
-    return _summary([replay / calls for replay in replays], calls)
+    # The first replay uploads the graph. Under a steady load a card lowers its clock, by an amount that differs from run
+    # to run, so it rests before each of the others.
+    rest = min(_between_events(graph.replay, 0), _MAX_HEAD_START_MICROSECONDS)
+    return _summary([_between_events(graph.replay, max(rest, 500)) / calls for _ in range(batches)], calls)
 
 
-def _between_events(action: Callable[[], object], repeats: int, head_start: float) -> list[float]:
-    """The GPU's microseconds for each of `repeats` actions, which the host has `head_start` microseconds to queue."""
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+def _between_events(action: Callable[[], object], head_start: float) -> float:
+    """The GPU's microseconds for an action, which the host has `head_start` microseconds to queue."""
+    before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     torch.cuda._sleep(int(head_start * _CYCLES_PER_MICROSECOND))
-    events[0].record()
-    for event in events[1:]:
-        action()
-        event.record()
+    before.record()
+    action()
+    after.record()
     torch.cuda.synchronize()
-    return [1000 * before.elapsed_time(after) for before, after in zip(events, events[1:])]
+    return 1000 * before.elapsed_time(after)
 
 
 def _busy_time(action: Callable[[], object]) -> float:
-    """The microseconds of every kernel, copy and fill that `action` causes."""
+    """The microseconds in which a kernel, copy or fill that `action` causes is running."""
     torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         action()
@@ -98,7 +99,16 @@ def _busy_time(action: Callable[[], object]) -> float:
     on_gpu = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
     if not on_gpu:
         raise ProfilerUnavailableError("PyTorch's profiler cannot see this GPU's kernels")
-    return sum(event.time_range.elapsed_us() for event in on_gpu)
+    return covered([(event.time_range.start, event.time_range.end) for event in on_gpu])
+
+
+def covered(intervals: Sequence[tuple[float, float]]) -> float:
+    """The length of their union, since kernels may overlap."""
+    total, reached = 0.0, -math.inf
+    for start, end in sorted(intervals):
+        total += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+    return total
 
 
 def _calls_per_batch(microseconds: float, multiple: int) -> int:

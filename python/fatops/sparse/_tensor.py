@@ -221,7 +221,10 @@ class SparseTensor(Rows):
         self.manager = _manager_for(dimension, manager)
         self.key = self.manager.insert(coordinates, tensor_stride)
         rows = self.manager[self.key]
-        if reduction == "first" or len(rows) == len(coordinates):
+        if len(rows) == coordinates.shape[0]:
+            # A copy saves nothing for the backward pass, so several of those can go through one input.
+            self.features = features.clone(memory_format=torch.contiguous_format)
+        elif reduction == "first":
             self.features = features.index_select(0, rows.unique_index)
         else:
             self.features = RowLinks.of_index(rows.inverse, len(rows)).scatter(features, reduction)

@@ -45,3 +45,5 @@ cudaError_t launch_kernel(void (*kernel)(Parameters...), dim3 grid, dim3 block, 
 
 // `entry` has lost its parameter types. The one caller, `launch` in launch.cuh, still has them in `kernel`.
 #define cudaLaunchKernel(entry, ...) ::fatops::emulator::launch_kernel(kernel, __VA_ARGS__)
+#define cudaLaunchKernelExC(config, entry, arguments) \
+  cudaLaunchKernel(entry, (config)->gridDim, (config)->blockDim, arguments, (config)->dynamicSmemBytes, nullptr)

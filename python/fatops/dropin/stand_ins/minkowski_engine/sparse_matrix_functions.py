@@ -16,6 +16,9 @@ __all__ = ["MinkowskiSPMMAverageFunction", "MinkowskiSPMMFunction", "spmm"]
 
 
 def _links(name: str, index: torch.Tensor, count: int, rows: int, device: torch.device) -> RowLinks:
+    expect_tensor(f"the {name} indices", index)
+    if index.is_floating_point() and torch.equal(index.long().to(index.dtype), index):  # The original casts them.
+        index = index.long()
     index = as_index(f"the {name} indices", index)
     if index.shape != (count,):
         raise ValueError(f"the {name} indices must have shape [{count}], got {list(index.shape)}")

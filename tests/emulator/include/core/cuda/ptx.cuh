@@ -24,6 +24,9 @@ inline uint32_t shared_address(const void* pointer) {
 
 inline void prefetch_to_l2(const void*) {}
 
+inline void let_next_grid_start() { require_arch(90); }
+inline void wait_for_previous_grid() { require_arch(90); }
+
 inline void add_to_global(float* to, float a, float b, float c, float d) {
   require_arch(90);
   emulator::require(emulator::is_aligned(to, 16), "red.v4 needs an address aligned to 16 bytes");
@@ -51,15 +54,6 @@ void mma_16x8x16(float (&sums)[4], const uint32_t (&a)[4], const uint32_t (&b)[2
   static_assert(std::is_same_v<T, Half> || std::is_same_v<T, BFloat16>);
   require_arch(80);
   emulator::multiply_matrices(std::is_same_v<T, Half> ? emulator::Factors::fp16 : emulator::Factors::bf16, sums, a, b);
-}
-
-inline void mma_16x8x16(uint32_t (&sums)[2], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
-  const auto top = bit_cast<__half2>(sums[0]);
-  const auto bottom = bit_cast<__half2>(sums[1]);
-  float wide[] = {top.x, top.y, bottom.x, bottom.y};
-  mma_16x8x16<Half>(wide, a, b);
-  sums[0] = bit_cast<uint32_t>(__floats2half2_rn(wide[0], wide[1]));
-  sums[1] = bit_cast<uint32_t>(__floats2half2_rn(wide[2], wide[3]));
 }
 
 inline void mma_tf32_16x8x8(float (&sums)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {

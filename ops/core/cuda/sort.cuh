@@ -1,5 +1,4 @@
-// CUB's sort and scan, instantiated once for the whole library: every instance is compiled for every image.
-// The constructors reserve workspace, so they belong before `Call::start`, and `run` after it.
+// The library's one sort. CUB's kernels are instantiated once, since every instance is compiled for every image.
 #pragma once
 
 #include "core/call.h"
@@ -9,9 +8,10 @@ namespace fatops::detail {
 // A stable sort of int32 values by the low `key_bits` bits of their keys.
 class PairSort {
  public:
+  // Reserves workspace, so it belongs before `Call::start`.
   PairSort(Call& call, int64_t count, int key_bits);
 
-  // Fill these before `run`.
+  // A kernel must fill these just before `run`, which overwrites them.
   uint32_t* keys() const { return keys_; }
   int32_t* values() const { return values_; }
 
@@ -20,25 +20,13 @@ class PairSort {
   const uint32_t* sorted_keys() const { return sorted_keys_; }
 
  private:
+  void run_in_few_launches(const Call& call, int count, int32_t* sorted_values) const;
+
   int key_bits_;
+  bool is_short_;
   uint32_t* keys_;
   uint32_t* sorted_keys_;
   int32_t* values_;
-  size_t storage_bytes_ = 0;
-  void* storage_ = nullptr;
-};
-
-// An exclusive prefix sum in place, modulo 2^32.
-class PrefixSum {
- public:
-  PrefixSum(Call& call, int64_t count);
-
-  uint32_t* values() const { return values_; }
-  void run(const Call& call) const;
-
- private:
-  int count_;
-  uint32_t* values_;
   size_t storage_bytes_ = 0;
   void* storage_ = nullptr;
 };

@@ -1,6 +1,5 @@
-// The pieces of the weight's gradient on the tensor cores of sm_80 and later. The depth is the pairs.
+// The pieces of a wide weight's gradient on the tensor cores of sm_80 and later. The depth is the pairs.
 #include "sparse_conv/pieces.cuh"
-#include "sparse_conv/tensor_kernels.cuh"
 #include "sparse_conv/tensor_products.cuh"
 
 namespace fatops::detail::convolution {
@@ -28,21 +27,22 @@ __device__ __forceinline__ void copy_row(char* stage, int depth, int first_index
 
 template <typename Arithmetic, int Columns>
 __global__ void __launch_bounds__(kTensorThreads, WeightTile<Columns>::kBlocksPerSm)
-    tensor_weight_kernel(const WeightProblem problem, const Ring ring, const int* starts, float* partials) {
+    wide_weight_kernel(const WeightProblem problem, const Ring ring, const PieceSums sums) {
   if constexpr (kInThisImage<Columns>) {
     using Tile = WeightTile<Columns>;
     using Product = TensorCoreProduct<Arithmetic, Tile::kRows, Columns, true>;
     constexpr int kBatch = sizeof(typename Tile::Pairs) / sizeof(int2);
     auto& pairs = ring.other<typename Tile::Pairs>();
-    const Piece piece(problem, starts, Tile::kRows, Columns);
-    if (piece.begin == piece.end) return;
+    const Piece piece(problem, sums, Tile::kRows, Columns);
+    if (piece.length == 0) return await_previous_kernel();
+    auto* partials = static_cast<float*>(sums.partials);
 
     Product product;
 #pragma unroll 1
-    for (int first = piece.begin; first < piece.end; first += kBatch) {
+    for (int first = 0; first < piece.length; first += kBatch) {
       piece.load_pairs<kTensorThreads>(problem, first, pairs);
       const int2* next = pairs;
-      ring.run(product, ceil_div(min(piece.end - first, kBatch), Product::kDepth), [&](char* stage) {
+      ring.run(product, ceil_div(min(piece.length - first, kBatch), Product::kDepth), [&](char* stage) {
 #pragma unroll
         for (int line = 0; line < Product::kDepth; line += kLinesAtOnce) {
           const int depth = line + static_cast<int>(threadIdx.x / kLineChunks);
@@ -69,49 +69,43 @@ __global__ void __launch_bounds__(kTensorThreads, WeightTile<Columns>::kBlocksPe
           reinterpret_cast<float2*>(to)[ptrdiff_t{4} * block] = make_float2(pair[0], pair[1]);
       }
     }
+    await_previous_kernel();
   }
 }
 
 namespace {
 
-// Calls `body(Tag<the arithmetic>{}, the tile's columns as a constant)` if these kernels take the problem.
-template <typename Body>
-void with_weight_tile(const WeightProblem& problem, const Call& call, const Body& body) {
-  with_arithmetic(problem.dtype, call, [&](auto type) {
-    using T = Element<typename decltype(type)::Type>;
-    if (problem.in_channels % kPerVector<T> != 0 || problem.out_channels % kPerVector<T> != 0) return;
-    const int narrower = lesser(problem.in_channels, problem.out_channels);
-    if constexpr (sizeof(T) == 2) {
-      if (narrower > 64 && problem.out_channels % 256 == 0 && has_warpgroups(call.gpu()))
-        return body(type, std::integral_constant<int, 256>{});
-    } else {
-      if (narrower <= 32) return body(type, std::integral_constant<int, 32>{});
-      if (narrower <= 64) return body(type, std::integral_constant<int, 64>{});
-    }
-    if (narrower > 64) body(type, std::integral_constant<int, 128>{});
-  });
+template <typename Arithmetic, int Columns>
+WeightTiles tiles_of() {
+  using Tile = WeightTile<Columns>;
+  const auto run = [](const WeightProblem& problem, const PieceSums& sums, int64_t blocks, const Call& call) {
+    constexpr int kPairBytes = sizeof(typename Tile::Pairs);
+    const Ring ring((Tile::kRows + Columns) * kLineBytes, kPairBytes, Tile::kBlocksPerSm, call.gpu());
+    launch(call, wide_weight_kernel<Arithmetic, Columns>,
+           Grid{blocks, kTensorThreads, ring.shared_bytes(kPairBytes)}.overlapping(), problem, ring, sums);
+  };
+  return {Tile::kRows, Columns, Tile::kBlocksPerSm, run};
 }
 
 }  // namespace
 
-WeightTiles tensor_weight_tiles(const WeightProblem& problem, const Call& call) {
+WeightTiles wide_weight_tiles(const WeightProblem& problem, const Call& call) {
   WeightTiles tiles;
-  with_weight_tile(problem, call, [&](auto, auto columns) {
-    tiles = {WeightTile<columns>::kRows, columns, WeightTile<columns>::kBlocksPerSm};
+  with_arithmetic(problem.dtype, call, [&](auto type) {
+    using Arithmetic = typename decltype(type)::Type;
+    using T = Element<Arithmetic>;
+    const int narrower = lesser(problem.in_channels, problem.out_channels);
+    if (problem.in_channels % kPerVector<T> != 0 || problem.out_channels % kPerVector<T> != 0 ||
+        narrower <= kLineChunks * kPerVector<T>)
+      return;
+    tiles = tiles_of<Arithmetic, 128>();
+    if constexpr (sizeof(T) == 2) {
+      if (problem.out_channels % 256 == 0 && has_warpgroups(call.gpu())) tiles = tiles_of<Arithmetic, 256>();
+    } else {
+      if (narrower <= 64) tiles = tiles_of<Arithmetic, 64>();
+    }
   });
   return tiles;
-}
-
-void sum_pieces_on_tensor_cores(const WeightProblem& problem, int pieces, const int* starts, float* partials,
-                                const Call& call) {
-  with_weight_tile(problem, call, [&](auto type, auto columns) {
-    using Tile = WeightTile<columns>;
-    constexpr int kPairBytes = sizeof(typename Tile::Pairs);
-    const Ring ring((Tile::kRows + columns) * kLineBytes, kPairBytes, Tile::kBlocksPerSm, call.gpu());
-    launch(call, tensor_weight_kernel<typename decltype(type)::Type, columns>,
-           {pieces * WeightTiles{Tile::kRows, columns}.count(problem), kTensorThreads, ring.shared_bytes(kPairBytes)},
-           problem, ring, starts, partials);
-  });
 }
 
 }  // namespace fatops::detail::convolution

@@ -1,0 +1,284 @@
+// StyleGAN3's factors in fp32 arithmetic. A lane walks down four columns of samples, a row of inputs at a step, and
+// from the input to the output nothing leaves the registers.
+//
+// The quads of all planes lie end to end, so that narrow planes fill their warps too. A warp's last lanes only lend
+// their samples to those before them, and the next warp begins with the same quads.
+#include "filtered_lrelu/stages.cuh"
+
+namespace fatops::detail::filtered {
+namespace {
+
+constexpr int kThreads = 128;
+
+struct Plan {
+  int64_t warps;  // Of one segment.
+  int quads;      // Of a plane.
+  int output_lanes;
+  int segments;
+  int segment_rows;  // Of outputs. Even, so that all segments begin at the same phase.
+  int shift;         // The tap at which a quad's first input meets its first sample.
+  // Upsampling gives rows in groups that begin at a phase of its own. So a segment begins `lead` rows early, and with
+  // `delay` each row waits for the next to be made.
+  int lead;
+  int delay;
+};
+
+template <typename Upper, typename Downer>
+class Lane {
+  static constexpr int kUp = Upper::kFactor, kDown = Downer::kFactor;
+  static constexpr int kInputs = kQuadInputs<kUp>;
+
+ public:
+  static constexpr int kOwnLanes = kWarpSize - Downer::kNextLanes;
+
+  __device__ __forceinline__ Lane(const Problem& problem, const Plan& plan, int64_t warp)
+      : problem_(problem), plan_(plan), wide_(problem.up.dtype == DType::f32) {
+    const Stage &up = problem.up, &down = problem.down;
+    const int64_t index = warp % plan.warps * kOwnLanes + warp_lane();
+    const auto segment = static_cast<int>(warp / plan.warps);
+    const int64_t plane = lesser(index / plan.quads, problem.planes() - 1);
+    const auto quad = static_cast<int>(index % plan.quads);
+    const bool owns = warp_lane() < kOwnLanes && index / plan.quads == plane;
+    bias_ = problem.bias_of<float>(plane % up.channels);
+
+    top_ = segment * plan.segment_rows;
+    bottom_ = lesser(top_ + plan.segment_rows, down.y.out);
+    output_row_ = top_ - plan.lead / kDown - (kTapsPerPhase - 1);
+    output_ = (plane * down.y.out + output_row_) * down.x.out + quad * Downer::kOutputs;
+    outputs_ = owns ? down.x.out - quad * Downer::kOutputs : 0;
+    sum_at_ = (plane * plan.segments + segment) * plan.output_lanes + quad;
+
+    const int column = quad * kQuad - down.x.pad;
+    sample_row_ = top_ * kDown - down.y.pad - plan.lead;
+    byte_ = plane * problem.piece_bytes + int64_t{sample_row_} * problem.piece_pitch() + (column >> 2);
+    has_byte_ = within(column >> 2, problem.piece_pitch()) && (owns || problem.mode == Mode::replay);
+    has_next_byte_ = column % kQuad != 0 && within((column >> 2) + 1, problem.piece_pitch());
+
+    const int input_column = (column - up.x.pad + plan.shift) / kUp;
+    input_row_ = (sample_row_ + plan.delay - up.y.pad + kUp - 1) / kUp;
+    input_ = (plane * up.y.in + input_row_) * up.x.in + input_column;
+#pragma unroll
+    for (int input = 0; input < kInputs; ++input) columns_ |= within(input_column + input, up.x.in) ? 1U << input : 0;
+  }
+
+  __device__ __forceinline__ void run(const typename Upper::Taps& up_taps, const typename Downer::Taps& down_taps,
+                                      const PartialSums& partial) {
+    fetch();
+#pragma unroll 1
+    for (int step = 1 - kTapsPerPhase; output_row_ < bottom_; ++step) {
+      __syncwarp();  // Keeps the loads of taps that have no room in the registers inside the loop.
+      float inputs[kInputs];
+      take_fetched(inputs);
+      fetch();
+      uint32_t pieces[kUp] = {};
+      if (problem_.mode == Mode::replay && step >= 0) read_pieces(pieces);
+      Quad samples[kUp] = {};
+      upper_.push(inputs, up_taps, plan_.shift, samples);
+      if (step < 0) continue;
+      delay(samples);
+      act(samples, pieces);
+      if (kUp < kDown && step % 2 == 1) {
+        downsample<kUp % kDown>(samples, down_taps);
+      } else {
+        downsample<0>(samples, down_taps);
+      }
+    }
+    if (partial.of_task != nullptr && outputs_ > 0) partial.of_task[sum_at_] = sum_;
+  }
+
+ private:
+  // Starts to load the next row of inputs.
+  __device__ __forceinline__ void fetch() {
+    present_ = within(input_row_++, problem_.up.y.in) ? columns_ : 0;
+    const auto load = [&](const auto* row) {
+#pragma unroll
+      for (int input = 0; input < kInputs; ++input) {
+        if ((present_ >> input & 1) != 0) fetched_[input] = __ldg(row + input);
+      }
+    };
+    const void* data = problem_.up.input.elements.data;
+    wide_ ? load(static_cast<const uint32_t*>(data) + input_) : load(static_cast<const uint16_t*>(data) + input_);
+    input_ += problem_.up.x.in;
+  }
+
+  __device__ __forceinline__ void take_fetched(float (&inputs)[kInputs]) const {
+    const auto take = [&](auto type) {
+#pragma unroll
+      for (int input = 0; input < kInputs; ++input) {
+        const float value = widen_element<typename decltype(type)::Type>(fetched_ + input, 0);
+        inputs[input] = (present_ >> input & 1) != 0 ? value + bias_ : 0;
+      }
+    };
+    wide_ ? take(Tag<float>{}) : problem_.up.dtype == DType::f16 ? take(Tag<Half>{}) : take(Tag<BFloat16>{});
+  }
+
+  __device__ __forceinline__ void delay(Quad (&samples)[kUp]) {
+#pragma unroll
+    for (int column = 0; column < kQuad; ++column) {
+      const float last = samples[kUp - 1][column];
+#pragma unroll
+      for (int row = kUp - 1; row >= 0; --row) {
+        if (plan_.delay != 0) samples[row][column] = row > 0 ? samples[row - 1][column] : delayed_[column];
+      }
+      delayed_[column] = last;
+    }
+  }
+
+  // A quad of the adjoint problem straddles two bytes.
+  __device__ __forceinline__ void read_pieces(uint32_t (&pieces)[kUp]) const {
+#pragma unroll
+    for (int row = 0; row < kUp; ++row) {
+      const int64_t byte = byte_ + row * int64_t{problem_.piece_pitch()};
+      const bool has_row = within(sample_row_ + row, problem_.up.y.out);
+      const uint32_t low = has_row && has_byte_ ? __ldg(problem_.pieces + byte) : 0;
+      const uint32_t high = has_row && has_next_byte_ ? __ldg(problem_.pieces + (byte + 1)) : 0;
+      pieces[row] = (low | high << 8) >> (-problem_.down.x.pad & 3) * 2;
+    }
+  }
+
+  __device__ __forceinline__ void act(Quad (&samples)[kUp], uint32_t (&pieces)[kUp]) {
+    const auto rectifier = problem_.rectifier<float>();
+    const auto each = [&](const auto& body) {
+#pragma unroll
+      for (int index = 0; index < kUp * kQuad; ++index)
+        body(samples[index / kQuad][index % kQuad], pieces[index / kQuad], index % kQuad * 2);
+    };
+    if (problem_.mode == Mode::replay) {
+      each([&](float& sample, uint32_t bits, int shift) { rectifier.replay(sample, bits >> shift); });
+    } else if (problem_.mode == Mode::record) {
+      each([&](float& sample, uint32_t& bits, int shift) { bits |= rectifier.activate(sample) << shift; });
+      // Where segments overlap, they write the same bytes.
+#pragma unroll
+      for (int row = 0; row < kUp; ++row) {
+        if (has_byte_ && sample_row_ + row >= top_ * kDown && sample_row_ + row < problem_.up.y.out)
+          problem_.pieces[byte_ + row * int64_t{problem_.piece_pitch()}] = static_cast<uint8_t>(pieces[row]);
+      }
+    } else {
+      each([&](float& sample, uint32_t, int) { rectifier.activate(sample); });
+    }
+    sample_row_ += kUp;
+    byte_ += kUp * int64_t{problem_.piece_pitch()};
+  }
+
+  template <int FirstPhase>
+  __device__ __forceinline__ void downsample(const Quad (&samples)[kUp], const typename Downer::Taps& taps) {
+#pragma unroll
+    for (int row = 0; row < kUp; ++row) {
+      downer_.push(samples[row], (FirstPhase + row) % kDown, taps);
+      if ((FirstPhase + row + 1) % kDown != 0) continue;
+      typename Downer::Outputs outputs;
+      downer_.finish(taps, outputs);
+      write(outputs);
+    }
+  }
+
+  __device__ __forceinline__ void write(const typename Downer::Outputs& outputs) {
+    const int count = output_row_ >= top_ && output_row_ < bottom_ ? outputs_ : 0;
+    const auto store = [&](auto* row) {
+#pragma unroll
+      for (int output = 0; output < Downer::kOutputs; ++output) {
+        if (output < count) row[output] = narrow<std::decay_t<decltype(*row)>>(outputs[output]);
+      }
+    };
+    void* data = problem_.down.output.elements.data;
+    wide_                             ? store(static_cast<float*>(data) + output_)
+    : problem_.up.dtype == DType::f16 ? store(static_cast<Half*>(data) + output_)
+                                      : store(static_cast<BFloat16*>(data) + output_);
+#pragma unroll
+    for (int output = 0; output < Downer::kOutputs; ++output) sum_ += output < count ? outputs[output] : 0;
+    ++output_row_;
+    output_ += problem_.down.x.out;
+  }
+
+  const Problem& problem_;
+  const Plan& plan_;
+  bool wide_;
+  Upper upper_;
+  Downer downer_;
+  float bias_;
+  int top_, bottom_;
+  // This lane's next elements, which may lie outside their arrays, and their rows.
+  int64_t input_, byte_, output_;
+  int input_row_, sample_row_, output_row_;
+  uint32_t columns_ = 0;  // A bit for each input that lies inside a row.
+  uint32_t present_ = 0;  // The same for `fetched_`.
+  bool has_byte_, has_next_byte_;
+  int outputs_;  // From this lane's first to the end of the row.
+  int64_t sum_at_;
+  uint32_t fetched_[kInputs] = {};
+  Quad delayed_ = {};
+  float sum_ = 0;
+};
+
+template <typename Upper, typename Downer>
+constexpr int kBlocksPerSm = Upper::kIsDense || Downer::kIsDense ? 2 : 3;
+
+template <typename Upper, typename Downer>
+__global__ void __launch_bounds__(kThreads, (kBlocksPerSm<Upper, Downer>))
+    quad_kernel(const Problem problem, const Plan plan, const PartialSums partial) {
+  __shared__ typename Upper::Taps shared_up;
+  __shared__ typename Downer::Taps shared_down;
+  shared_up.read(problem.up, plan.shift);
+  shared_down.read(problem.down);
+  __syncthreads();
+  const int64_t warp = global_thread() / kWarpSize;
+  if (warp >= plan.warps * plan.segments) return;
+  // A 2-D filter takes all the registers that there are for taps.
+  using UpTaps = std::conditional_t<Downer::kIsDense, const typename Upper::Taps&, const typename Upper::Taps>;
+  using DownTaps = std::conditional_t<Upper::kIsDense && !Downer::kIsDense, const typename Downer::Taps&,
+                                      const typename Downer::Taps>;
+  UpTaps up_taps = shared_up;
+  DownTaps down_taps = shared_down;
+  Lane<Upper, Downer>(problem, plan, warp).run(up_taps, down_taps, partial);
+}
+
+template <typename Upper, typename Downer>
+void run(const Problem& problem, Call& call) {
+  const Stage &up = problem.up, &down = problem.down;
+  Plan plan{};
+  plan.output_lanes = ceil_div(down.x.out, Downer::kOutputs);
+  plan.quads = plan.output_lanes + Downer::kNextLanes;
+  plan.warps = ceil_div(problem.planes() * plan.quads, Lane<Upper, Downer>::kOwnLanes);
+  // Each segment repeats ten rows' work. Long ones would leave multiprocessors idle at the end.
+  constexpr int kWarpsPerMultiprocessor = 24, kFewestRows = 32;
+  const int64_t wanted = ceil_div(int64_t{kWarpsPerMultiprocessor} * call.gpu().multiprocessors, plan.warps);
+  const auto segments = static_cast<int>(lesser<int64_t>(wanted, greater(down.y.out / kFewestRows, 1)));
+  plan.segment_rows = round_up(ceil_div(down.y.out, segments), 2);
+  plan.segments = ceil_div(down.y.out, plan.segment_rows);
+  plan.shift = floor_mod(down.x.pad + up.x.pad, up.x.up);
+  const int skew = floor_mod(up.y.up - 1 - down.y.pad - up.y.pad, up.y.up);
+  plan.lead = round_up(skew, down.y.down);
+  plan.delay = skew % 2;
+  const PartialSums partial(problem, int64_t{plan.segments} * plan.output_lanes, call);
+  if (!call.start("strips")) return;
+  clear_spare_pieces(problem, call);
+  launch(call, quad_kernel<Upper, Downer>, grid_for(plan.warps * plan.segments * kWarpSize, kThreads), problem, plan,
+         partial);
+  partial.finish(problem, call);
+}
+
+template <typename Upper, int Down>
+void run_with_upper(const Problem& problem, Call& call) {
+  if constexpr (Down == 2) {
+    if (!problem.down.separable) return run<Upper, DenseDown>(problem, call);
+  }
+  run<Upper, SeparableDown<Down>>(problem, call);
+}
+
+}  // namespace
+
+bool filter_by_strips(Problem problem, const Sides& sides, Call& call) {
+  if (problem.down.dtype == DType::f64 || sides.input.count() == 0 || sides.output.count() == 0) return false;
+  if ((!problem.up.separable && problem.up.x.up != 2) || (!problem.down.separable && problem.down.x.down != 2))
+    return false;
+  return with_fast_factors(problem, [&](auto up, auto down) {
+    problem.up.input.elements = any_floats(call.input(sides.input));
+    problem.down.output.elements = any_floats(call.output(sides.output));
+    if constexpr (up == 2) {
+      if (!problem.up.separable) return run_with_upper<DenseUp, down>(problem, call);
+    }
+    run_with_upper<SeparableUp<up>, down>(problem, call);
+  });
+}
+
+}  // namespace fatops::detail::filtered
