@@ -13,6 +13,7 @@
 #include "fatops/image.h"
 #include "fatops/inspect.h"
 #include "fatops/memory.h"
+#include "fatops/normalize_rows.h"
 #include "fatops/owned_maps.h"
 #include "fatops/sparse_conv.h"
 #include "fatops/upfirdn2d.h"

@@ -1,5 +1,8 @@
 #include "fatops/coordinates.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "coordinates/problem.h"
 #include "core/checks.h"
 
@@ -50,6 +53,22 @@ const double* host_voxel_size(const View& view, int columns) {
     if (!std::isfinite(size) || size <= 0) reject("voxel_size must be positive and finite, got ", size);
   }
   return values;
+}
+
+MaskBits mask_bits(const int64_t* displacements, int volume, int axes) {
+  constexpr int kBits = 32;
+  std::pair<double, unsigned> by_length[kBits];
+  for (int offset = 0; offset < kBits; ++offset) {
+    by_length[offset] = {offset < volume ? 0 : HUGE_VAL, offset};
+    for (int axis = 0; offset < volume && volume <= kBits && axis < axes; ++axis)
+      by_length[offset].first += std::abs(static_cast<double>(displacements[offset * axes + axis]));
+  }
+  std::sort(by_length, by_length + kBits);
+  MaskBits bits{};
+  for (int bit = 0; bit < kBits; ++bit) {
+    for (int plane = 0; plane < 5; ++plane) bits.planes[plane] |= (by_length[bit].second >> plane & 1) << bit;
+  }
+  return bits;
 }
 
 template <typename T>
@@ -146,6 +165,7 @@ Status find_neighbors(const View& coordinates, const CoordinateMap& map, const V
     Operand("displacements", displacements).rank(2, "[K, D]");
     problem.displacements = host_displacements(displacements, problem.columns);
     problem.volume = static_cast<int>(displacements.sizes[0]);
+    problem.bits = mask_bits(problem.displacements, problem.volume, problem.columns - 1);
     read_map(map, device, problem);
     problem.neighbors =
         index_array<int32_t>("table.neighbors", table.neighbors, {problem.rows, problem.volume}, device);

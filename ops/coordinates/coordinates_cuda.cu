@@ -138,12 +138,12 @@ __global__ void search_kernel(SearchProblem problem, const FATOPS_GRID_CONSTANT 
   if constexpr (Columns > 0) problem.columns = Columns;
   problem.displacements = unpack(parcel);
   const int lanes = 1 << lane_bits;
-  const int lane = warp_lane() & (lanes - 1);
+  const int lane = warp_lane() & (lanes - 1), first_offset = problem.bits.offset_of(lane);
 #pragma unroll 1
   for (int round = 0; round < kSearchRounds; ++round) {
     const int64_t row = ((int64_t{blockIdx.x} * kSearchRounds + round) * kThreads + block_thread()) >> lane_bits;
     bool found = false;
-    for (int offset = lane; row < problem.rows && offset < problem.volume; offset += lanes) {
+    for (int offset = first_offset; row < problem.rows && offset < problem.volume; offset += lanes) {
       const int neighbor = problem.find(row, offset);
       problem.neighbors[row * problem.volume + offset] = neighbor;
       found = found || neighbor >= 0;

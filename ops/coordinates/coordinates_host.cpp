@@ -43,13 +43,15 @@ BuildResult build_on_host(const BuildProblem& problem, Call& call) {
 void search_on_host(const SearchProblem& problem, Call& call) {
   auto* ranked = call.scratch<uint64_t>(problem.rows);
   if (!call.start("hash table")) return;
+  uint32_t bit_of[32] = {};
+  for (int bit = 0; bit < 32; ++bit) bit_of[problem.bits.offset_of(bit)] = 1U << bit;
   parallel_ranges(call.threads(), problem.rows, kRowsPerTask, [&](int64_t begin, int64_t end, int) {
     for (int64_t row = begin; row < end; ++row) {
       uint32_t mask = 0;
       for (int offset = 0; offset < problem.volume; ++offset) {
         const int neighbor = problem.find(row, offset);
         problem.neighbors[row * problem.volume + offset] = neighbor;
-        if (neighbor >= 0) mask |= 1U << offset % 32;
+        if (neighbor >= 0) mask |= bit_of[offset % 32];
       }
       ranked[row] = uint64_t{gray_rank(mask)} << 32 | static_cast<uint64_t>(row);
     }

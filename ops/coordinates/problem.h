@@ -91,6 +91,19 @@ struct BuildResult {
   int64_t first_bad_point = -1;  // One whose source row has a value outside int32.
 };
 
+// Which offset each bit of a row's neighbour mask stands for. The longest displacements are the rarest, and as the
+// highest bits they leave a tile of a scan's rows an eighth fewer offsets. Beyond 32 offsets, bit j stands for every
+// offset j modulo 32.
+struct MaskBits {
+  uint32_t planes[5];  // Of the offsets' numbers, so that a warp's lanes read the same words.
+
+  FATOPS_INLINE int offset_of(int bit) const {
+    uint32_t offset = 0;
+    for (int plane = 0; plane < 5; ++plane) offset |= (planes[plane] >> bit & 1) << plane;
+    return static_cast<int>(offset);
+  }
+};
+
 struct SearchProblem {
   const int32_t* queries;
   int64_t rows;
@@ -102,6 +115,7 @@ struct SearchProblem {
   HashTable table;
   int32_t* neighbors;
   int32_t* order;
+  MaskBits bits;
 
   FATOPS_INLINE int find(int64_t row, int offset) const {
     const Point point{queries + row * columns, columns, displacements + int64_t{offset} * (columns - 1)};
@@ -159,7 +173,7 @@ struct LocateProblem {
 };
 
 // Rows are ordered by the rank of their neighbour mask in the Gray code, where adjacent masks differ in one bit, so a
-// tile of rows lacks most offsets altogether. Beyond 32 offsets, bit j stands for every offset j modulo 32.
+// tile of rows lacks most offsets altogether.
 FATOPS_INLINE uint32_t gray_rank(uint32_t mask) {
   for (int shift = 1; shift < 32; shift *= 2) mask ^= mask >> shift;
   return mask;

@@ -175,7 +175,8 @@ class Owner {
         if (part_bits_ == 0) {
           for (unsigned link = heads_[pixel]; link < kEnd;) link = add_entries(link, grads, results.pitch_bytes, sums);
         } else {
-          // A list's end names it. The pixel's next list follows in the same loop, so that a warp's groups stay together.
+          // A list's end names it. The pixel's next list follows in the same loop, so that a warp's groups stay
+          // together.
           const unsigned last = kEnd | (((pixel + 1) << part_bits_) - 1);
           for (unsigned link = heads_[pixel << part_bits_]; link != last;)
             link = link < kEnd ? add_entries(link, grads, results.pitch_bytes, sums) : heads_[link - kEnd + 1];

@@ -119,8 +119,9 @@ void backward_by_query(const Problem& problem, const Backward& backward, const C
     using T = typename decltype(type)::Type;
     const ItemGrid grid(problem, width, call.gpu());
     const size_t shared_bytes = grid.threads / kWarpSize * sizeof(WarpState<Accumulator<T>>);
-    launch(call, by_query_kernel<T, width>, Grid{grid.blocks(problem), grid.threads, shared_bytes}.overlapping(backward.sums != nullptr), problem, backward,
-           grid);
+    launch(call, by_query_kernel<T, width>,
+           Grid{grid.blocks(problem), grid.threads, shared_bytes}.overlapping(backward.sums != nullptr), problem,
+           backward, grid);
   });
 }
 

@@ -45,10 +45,18 @@ enum class Method : int { no_value, by_query, by_cell, by_owner, by_sort };
 constexpr const char* kMethodNames[] = {"samples only", "atomics by query", "atomics by cell", "owner writes",
                                         "sorted"};
 
+// With this little to zero and to add, one pass over the samples is quicker than the owners' two.
+bool is_quicker_by_query(const Problem& problem, const Call& call) {
+  return problem.dtype == DType::f32 && !call.deterministic() && call.gpu().image.arch >= kVectorAtomicsArch &&
+         problem.batch * problem.pixels * problem.pixel_pitch() <= 3 << 20 &&
+         problem.items() * problem.points <= (5 << 18) / greater(problem.channels, 1);
+}
+
 Method choose_method(const Problem& problem, const Gradients& gradients, const Call& call) {
   if (gradients.value == nullptr) return Method::no_value;
   if (problem.queries == 0 || problem.points == 0) return Method::by_query;
-  if (suits_value_gradient_by_owner(problem, call)) return Method::by_owner;
+  if (suits_value_gradient_by_owner(problem, call))
+    return is_quicker_by_query(problem, call) ? Method::by_query : Method::by_owner;
   if (call.deterministic()) return Method::by_sort;
   return suits_backward_by_cell(problem) ? Method::by_cell : Method::by_query;
 }
@@ -78,8 +86,8 @@ void run_backward(const Problem& problem, const Gradients& gradients, Call& call
       fill_bytes(call, backward.sums, 0, value_count * sizeof(Real));
       backward_by_cell(problem, backward, call);
     } else {
-      launch(call, zero_kernel, {2 * int64_t{call.gpu().multiprocessors}, kThreads}, static_cast<uint32_t*>(backward.sums),
-             value_count * int64_t{sizeof(Real) / 4});
+      launch(call, zero_kernel, {2 * int64_t{call.gpu().multiprocessors}, kThreads},
+             static_cast<uint32_t*>(backward.sums), value_count * int64_t{sizeof(Real) / 4});
       backward_by_query(problem, backward, call);
     }
     if (widened) {

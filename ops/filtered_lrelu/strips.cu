@@ -9,11 +9,14 @@ namespace fatops::detail::filtered {
 namespace {
 
 constexpr int kThreads = 128;
+constexpr int kWarps = kThreads / kWarpSize;
 
 struct Plan {
-  int64_t warps;  // Of one segment.
-  int quads;      // Of a plane.
+  unsigned blocks;  // Of one segment.
+  int quads;        // Of a plane.
   int output_lanes;
+  Rectifier<float> rectifier;
+  int piece_pitch;
   int segments;
   int segment_rows;  // Of outputs. Even, so that all segments begin at the same phase.
   int shift;         // The tap at which a quad's first input meets its first sample.
@@ -23,19 +26,20 @@ struct Plan {
   int delay;
 };
 
-template <typename Upper, typename Downer>
+template <typename T, typename Upper, typename Downer>
 class Lane {
   static constexpr int kUp = Upper::kFactor, kDown = Downer::kFactor;
   static constexpr int kInputs = kQuadInputs<kUp>;
+  using Bits = Word<sizeof(T)>;
 
  public:
   static constexpr int kOwnLanes = kWarpSize - Downer::kNextLanes;
 
-  __device__ __forceinline__ Lane(const Problem& problem, const Plan& plan, int64_t warp)
-      : problem_(problem), plan_(plan), wide_(problem.up.dtype == DType::f32) {
+  __device__ __forceinline__ Lane(const Problem& problem, const Plan& plan) : problem_(problem), plan_(plan) {
     const Stage &up = problem.up, &down = problem.down;
-    const int64_t index = warp % plan.warps * kOwnLanes + warp_lane();
-    const auto segment = static_cast<int>(warp / plan.warps);
+    const int64_t warp = int64_t{blockIdx.x % plan.blocks} * kWarps + block_warp();
+    const int64_t index = warp * kOwnLanes + warp_lane();
+    const auto segment = static_cast<int>(blockIdx.x / plan.blocks);
     const int64_t plane = lesser(index / plan.quads, problem.planes() - 1);
     const auto quad = static_cast<int>(index % plan.quads);
     const bool owns = warp_lane() < kOwnLanes && index / plan.quads == plane;
@@ -44,19 +48,22 @@ class Lane {
     top_ = segment * plan.segment_rows;
     bottom_ = lesser(top_ + plan.segment_rows, down.y.out);
     output_row_ = top_ - plan.lead / kDown - (kTapsPerPhase - 1);
-    output_ = (plane * down.y.out + output_row_) * down.x.out + quad * Downer::kOutputs;
+    output_ = static_cast<T*>(down.output.elements.data) +
+              ((plane * down.y.out + top_) * down.x.out + quad * Downer::kOutputs);
     outputs_ = owns ? down.x.out - quad * Downer::kOutputs : 0;
     sum_at_ = (plane * plan.segments + segment) * plan.output_lanes + quad;
 
     const int column = quad * kQuad - down.x.pad;
     sample_row_ = top_ * kDown - down.y.pad - plan.lead;
-    byte_ = plane * problem.piece_bytes + int64_t{sample_row_} * problem.piece_pitch() + (column >> 2);
-    has_byte_ = within(column >> 2, problem.piece_pitch()) && (owns || problem.mode == Mode::replay);
-    has_next_byte_ = column % kQuad != 0 && within((column >> 2) + 1, problem.piece_pitch());
+    byte_ = reinterpret_cast<uintptr_t>(problem.pieces) + plane * problem.piece_bytes +
+            int64_t{sample_row_} * problem.piece_pitch() + (column >> 2);
+    byte_rows_ = within(column >> 2, problem.piece_pitch()) && (owns || problem.mode == Mode::replay) ? up.y.out : 0;
+    next_byte_rows_ = column % kQuad != 0 && within((column >> 2) + 1, problem.piece_pitch()) ? up.y.out : 0;
 
     const int input_column = (column - up.x.pad + plan.shift) / kUp;
     input_row_ = (sample_row_ + plan.delay - up.y.pad + kUp - 1) / kUp;
-    input_ = (plane * up.y.in + input_row_) * up.x.in + input_column;
+    input_ =
+        static_cast<const Bits*>(up.input.elements.data) + ((plane * up.y.in + input_row_) * up.x.in + input_column);
 #pragma unroll
     for (int input = 0; input < kInputs; ++input) columns_ |= within(input_column + input, up.x.in) ? 1U << input : 0;
   }
@@ -64,19 +71,18 @@ class Lane {
   __device__ __forceinline__ void run(const typename Upper::Taps& up_taps, const typename Downer::Taps& down_taps,
                                       const PartialSums& partial) {
     fetch();
+    if (problem_.mode == Mode::replay) fetch_pieces();
 #pragma unroll 1
     for (int step = 1 - kTapsPerPhase; output_row_ < bottom_; ++step) {
       __syncwarp();  // Keeps the loads of taps that have no room in the registers inside the loop.
       float inputs[kInputs];
       take_fetched(inputs);
       fetch();
-      uint32_t pieces[kUp] = {};
-      if (problem_.mode == Mode::replay && step >= 0) read_pieces(pieces);
       Quad samples[kUp] = {};
       upper_.push(inputs, up_taps, plan_.shift, samples);
       if (step < 0) continue;
       delay(samples);
-      act(samples, pieces);
+      act(samples);
       if (kUp < kDown && step % 2 == 1) {
         downsample<kUp % kDown>(samples, down_taps);
       } else {
@@ -90,26 +96,17 @@ class Lane {
   // Starts to load the next row of inputs.
   __device__ __forceinline__ void fetch() {
     present_ = within(input_row_++, problem_.up.y.in) ? columns_ : 0;
-    const auto load = [&](const auto* row) {
 #pragma unroll
-      for (int input = 0; input < kInputs; ++input) {
-        if ((present_ >> input & 1) != 0) fetched_[input] = __ldg(row + input);
-      }
-    };
-    const void* data = problem_.up.input.elements.data;
-    wide_ ? load(static_cast<const uint32_t*>(data) + input_) : load(static_cast<const uint16_t*>(data) + input_);
-    input_ += problem_.up.x.in;
+    for (int input = 0; input < kInputs; ++input) {
+      if ((present_ >> input & 1) != 0) fetched_[input] = __ldg(input_ + input);
+    }
+    input_ = row_at(input_, problem_.up.x.in, sizeof(T));
   }
 
   __device__ __forceinline__ void take_fetched(float (&inputs)[kInputs]) const {
-    const auto take = [&](auto type) {
 #pragma unroll
-      for (int input = 0; input < kInputs; ++input) {
-        const float value = widen_element<typename decltype(type)::Type>(fetched_ + input, 0);
-        inputs[input] = (present_ >> input & 1) != 0 ? value + bias_ : 0;
-      }
-    };
-    wide_ ? take(Tag<float>{}) : problem_.up.dtype == DType::f16 ? take(Tag<Half>{}) : take(Tag<BFloat16>{});
+    for (int input = 0; input < kInputs; ++input)
+      inputs[input] = (present_ >> input & 1) != 0 ? widen(bit_cast<T>(fetched_[input])) + bias_ : 0;
   }
 
   __device__ __forceinline__ void delay(Quad (&samples)[kUp]) {
@@ -124,40 +121,46 @@ class Lane {
     }
   }
 
+  __device__ __forceinline__ uint8_t* byte_of(int row) const {
+    return row_at(reinterpret_cast<uint8_t*>(byte_), row, plan_.piece_pitch);
+  }
+
   // A quad of the adjoint problem straddles two bytes.
-  __device__ __forceinline__ void read_pieces(uint32_t (&pieces)[kUp]) const {
+  __device__ __forceinline__ void fetch_pieces() {
 #pragma unroll
     for (int row = 0; row < kUp; ++row) {
-      const int64_t byte = byte_ + row * int64_t{problem_.piece_pitch()};
-      const bool has_row = within(sample_row_ + row, problem_.up.y.out);
-      const uint32_t low = has_row && has_byte_ ? __ldg(problem_.pieces + byte) : 0;
-      const uint32_t high = has_row && has_next_byte_ ? __ldg(problem_.pieces + (byte + 1)) : 0;
-      pieces[row] = (low | high << 8) >> (-problem_.down.x.pad & 3) * 2;
+      if (within(sample_row_ + row, byte_rows_)) bytes_[row][0] = __ldg(byte_of(row));
+      if (within(sample_row_ + row, next_byte_rows_)) bytes_[row][1] = __ldg(byte_of(row) + 1);
     }
   }
 
-  __device__ __forceinline__ void act(Quad (&samples)[kUp], uint32_t (&pieces)[kUp]) {
-    const auto rectifier = problem_.rectifier<float>();
+  __device__ __forceinline__ void act(Quad (&samples)[kUp]) {
+    uint32_t pieces[kUp] = {};
+    const Rectifier<float>& rectifier = plan_.rectifier;
     const auto each = [&](const auto& body) {
 #pragma unroll
       for (int index = 0; index < kUp * kQuad; ++index)
         body(samples[index / kQuad][index % kQuad], pieces[index / kQuad], index % kQuad * 2);
     };
     if (problem_.mode == Mode::replay) {
+#pragma unroll
+      for (int row = 0; row < kUp; ++row)
+        pieces[row] = (bytes_[row][0] | bytes_[row][1] << 8) >> (-problem_.down.x.pad & 3) * 2;
       each([&](float& sample, uint32_t bits, int shift) { rectifier.replay(sample, bits >> shift); });
     } else if (problem_.mode == Mode::record) {
       each([&](float& sample, uint32_t& bits, int shift) { bits |= rectifier.activate(sample) << shift; });
       // Where segments overlap, they write the same bytes.
 #pragma unroll
       for (int row = 0; row < kUp; ++row) {
-        if (has_byte_ && sample_row_ + row >= top_ * kDown && sample_row_ + row < problem_.up.y.out)
-          problem_.pieces[byte_ + row * int64_t{problem_.piece_pitch()}] = static_cast<uint8_t>(pieces[row]);
+        if (sample_row_ + row >= top_ * kDown && sample_row_ + row < byte_rows_)
+          *byte_of(row) = static_cast<uint8_t>(pieces[row]);
       }
     } else {
       each([&](float& sample, uint32_t, int) { rectifier.activate(sample); });
     }
     sample_row_ += kUp;
-    byte_ += kUp * int64_t{problem_.piece_pitch()};
+    byte_ += kUp * int64_t{plan_.piece_pitch};
+    if (problem_.mode == Mode::replay) fetch_pieces();
   }
 
   template <int FirstPhase>
@@ -173,39 +176,35 @@ class Lane {
   }
 
   __device__ __forceinline__ void write(const typename Downer::Outputs& outputs) {
-    const int count = output_row_ >= top_ && output_row_ < bottom_ ? outputs_ : 0;
-    const auto store = [&](auto* row) {
+    if (within(output_row_++ - top_, bottom_ - top_)) {
 #pragma unroll
       for (int output = 0; output < Downer::kOutputs; ++output) {
-        if (output < count) row[output] = narrow<std::decay_t<decltype(*row)>>(outputs[output]);
+        if (output >= outputs_) continue;
+        output_[output] = narrow<T>(outputs[output]);
+        sum_ += outputs[output];
       }
-    };
-    void* data = problem_.down.output.elements.data;
-    wide_                             ? store(static_cast<float*>(data) + output_)
-    : problem_.up.dtype == DType::f16 ? store(static_cast<Half*>(data) + output_)
-                                      : store(static_cast<BFloat16*>(data) + output_);
-#pragma unroll
-    for (int output = 0; output < Downer::kOutputs; ++output) sum_ += output < count ? outputs[output] : 0;
-    ++output_row_;
-    output_ += problem_.down.x.out;
+      output_ = row_at(output_, problem_.down.x.out, sizeof(T));
+    }
   }
 
   const Problem& problem_;
   const Plan& plan_;
-  bool wide_;
   Upper upper_;
   Downer downer_;
   float bias_;
   int top_, bottom_;
   // This lane's next elements, which may lie outside their arrays, and their rows.
-  int64_t input_, byte_, output_;
+  const Bits* input_;
+  uintptr_t byte_;  // Of the pieces, which may be absent.
+  T* output_;
   int input_row_, sample_row_, output_row_;
-  uint32_t columns_ = 0;  // A bit for each input that lies inside a row.
-  uint32_t present_ = 0;  // The same for `fetched_`.
-  bool has_byte_, has_next_byte_;
-  int outputs_;  // From this lane's first to the end of the row.
+  uint32_t columns_ = 0;            // A bit for each input that lies inside a row.
+  uint32_t present_ = 0;            // The same for `fetched_`.
+  int byte_rows_, next_byte_rows_;  // 0 where the byte lies outside a row.
+  int outputs_;                     // From this lane's first to the end of the row.
   int64_t sum_at_;
-  uint32_t fetched_[kInputs] = {};
+  Bits fetched_[kInputs] = {};
+  uint32_t bytes_[kUp][2] = {};  // Samples that have none are 0, whatever these still hold.
   Quad delayed_ = {};
   float sum_ = 0;
 };
@@ -213,7 +212,7 @@ class Lane {
 template <typename Upper, typename Downer>
 constexpr int kBlocksPerSm = Upper::kIsDense || Downer::kIsDense ? 2 : 3;
 
-template <typename Upper, typename Downer>
+template <typename T, typename Upper, typename Downer>
 __global__ void __launch_bounds__(kThreads, (kBlocksPerSm<Upper, Downer>))
     quad_kernel(const Problem problem, const Plan plan, const PartialSums partial) {
   __shared__ typename Upper::Taps shared_up;
@@ -221,15 +220,13 @@ __global__ void __launch_bounds__(kThreads, (kBlocksPerSm<Upper, Downer>))
   shared_up.read(problem.up, plan.shift);
   shared_down.read(problem.down);
   __syncthreads();
-  const int64_t warp = global_thread() / kWarpSize;
-  if (warp >= plan.warps * plan.segments) return;
   // A 2-D filter takes all the registers that there are for taps.
   using UpTaps = std::conditional_t<Downer::kIsDense, const typename Upper::Taps&, const typename Upper::Taps>;
   using DownTaps = std::conditional_t<Upper::kIsDense && !Downer::kIsDense, const typename Downer::Taps&,
                                       const typename Downer::Taps>;
   UpTaps up_taps = shared_up;
   DownTaps down_taps = shared_down;
-  Lane<Upper, Downer>(problem, plan, warp).run(up_taps, down_taps, partial);
+  Lane<T, Upper, Downer>(problem, plan).run(up_taps, down_taps, partial);
 }
 
 template <typename Upper, typename Downer>
@@ -238,10 +235,13 @@ void run(const Problem& problem, Call& call) {
   Plan plan{};
   plan.output_lanes = ceil_div(down.x.out, Downer::kOutputs);
   plan.quads = plan.output_lanes + Downer::kNextLanes;
-  plan.warps = ceil_div(problem.planes() * plan.quads, Lane<Upper, Downer>::kOwnLanes);
+  plan.rectifier = problem.rectifier<float>();
+  plan.piece_pitch = problem.piece_pitch();
+  const int64_t warps = ceil_div(problem.planes() * plan.quads, Lane<float, Upper, Downer>::kOwnLanes);
+  plan.blocks = static_cast<unsigned>(ceil_div(warps, kWarps));
   // Each segment repeats ten rows' work. Long ones would leave multiprocessors idle at the end.
   constexpr int kWarpsPerMultiprocessor = 24, kFewestRows = 32;
-  const int64_t wanted = ceil_div(int64_t{kWarpsPerMultiprocessor} * call.gpu().multiprocessors, plan.warps);
+  const int64_t wanted = ceil_div(int64_t{kWarpsPerMultiprocessor} * call.gpu().multiprocessors, warps);
   const auto segments = static_cast<int>(lesser<int64_t>(wanted, greater(down.y.out / kFewestRows, 1)));
   plan.segment_rows = round_up(ceil_div(down.y.out, segments), 2);
   plan.segments = ceil_div(down.y.out, plan.segment_rows);
@@ -252,8 +252,8 @@ void run(const Problem& problem, Call& call) {
   const PartialSums partial(problem, int64_t{plan.segments} * plan.output_lanes, call);
   if (!call.start("strips")) return;
   clear_spare_pieces(problem, call);
-  launch(call, quad_kernel<Upper, Downer>, grid_for(plan.warps * plan.segments * kWarpSize, kThreads), problem, plan,
-         partial);
+  launch(call, up.dtype == DType::f16 ? quad_kernel<Half, Upper, Downer> : quad_kernel<float, Upper, Downer>,
+         {ceil_div(warps, kWarps) * plan.segments, kThreads}, problem, plan, partial);
   partial.finish(problem, call);
 }
 
@@ -272,8 +272,10 @@ bool filter_by_strips(Problem problem, const Sides& sides, Call& call) {
   if ((!problem.up.separable && problem.up.x.up != 2) || (!problem.down.separable && problem.down.x.down != 2))
     return false;
   return with_fast_factors(problem, [&](auto up, auto down) {
-    problem.up.input.elements = any_floats(call.input(sides.input));
-    problem.down.output.elements = any_floats(call.output(sides.output));
+    // Cards that have bf16 have tensor cores, so it is too rare here for kernels of its own.
+    const DType dtype = problem.up.dtype == DType::f16 ? DType::f16 : DType::f32;
+    problem.up.input.elements = any_floats(call.input(sides.input, dtype));
+    problem.down.output.elements = any_floats(call.output(sides.output, dtype));
     if constexpr (up == 2) {
       if (!problem.up.separable) return run_with_upper<DenseUp, down>(problem, call);
     }

@@ -230,21 +230,17 @@ __global__ void __launch_bounds__(kTensorThreads, blocks_per_sm(Columns))
 
 namespace {
 
-inline int tuned(const char* name, int usual) {  // TUNING
-  const char* value = std::getenv(name);
-  return value != nullptr ? std::atoi(value) : usual;
-}
-
 constexpr int kWarps = kTensorThreads / kWarpSize;
 
-// All that comes before the products, in one launch: a block for each tile that may be cut, and then the packing.
+// All that comes before the products, in one launch: a block for each tile that may be cut, and then the packing. It
+// does not release the next kernel early: the first multiprocessors to come free would each take two of the longest
+// tiles.
 struct Preparation {
   Packing source;
   Packing weight;
   unsigned across = 0;
   unsigned tile_blocks = 0;
   unsigned source_blocks = 0;
-  bool early = false;  // TUNING
 };
 
 template <typename T>
@@ -252,7 +248,6 @@ __global__ void __launch_bounds__(kTensorThreads)
     prepare_kernel(const GatherProblem problem, const TileParts parts, const Preparation work) {
   if constexpr (FATOPS_ARCH >= kTensorArch) {
     __shared__ unsigned present[kWarps];
-    if (work.early) release_next_kernel();
     if (const unsigned tile = blockIdx.x; tile < work.tile_blocks) {
       int found[kSlabRows];
       const unsigned offsets =
@@ -275,7 +270,6 @@ __global__ void __launch_bounds__(kTensorThreads)
 
 template <typename T>
 void prepare(const GatherProblem& problem, const TileParts& parts, Preparation work, Chain& chain, const Call& call) {
-  work.early = tuned("T_EARLY", 0);
   work.tile_blocks = parts.spare > 0 ? round_up(parts.tiles, 4) : 0;
   work.source_blocks = ceil_div(work.source.warps<T>(), kWarps);
   const int64_t blocks = ceil_div(work.weight.warps<T>(), kWarps) + work.tile_blocks + work.source_blocks;
@@ -285,8 +279,12 @@ void prepare(const GatherProblem& problem, const TileParts& parts, Preparation w
 template <typename Arithmetic, int Columns>
 void launch_tiles(const GatherProblem& problem, const TileParts& parts, Chain& chain, const Call& call) {
   const int table_bytes = TileTable<Columns>::bytes(problem.volume);
-  const Ring ring((kRows + Columns) * kLineBytes, table_bytes, blocks_per_sm(Columns), call.gpu());
   const int64_t blocks = int64_t{parts.tiles + parts.spare} * ceil_div(problem.columns, Columns);
+  // A third narrow block hides more than a third stage does, unless one tile's latency sets the time.
+  const bool prefers_blocks =
+      Columns == 32 && (std::is_same_v<Arithmetic, SplitTf32> || blocks > int64_t{8} * call.gpu().multiprocessors);
+  const Ring ring((kRows + Columns) * kLineBytes, table_bytes, blocks_per_sm(Columns), call.gpu(),
+                  prefers_blocks ? 2 : 3);
   launch(call, tensor_gather_kernel<Arithmetic, Columns>,
          chain.next({blocks, kTensorThreads, ring.shared_bytes(table_bytes)}), problem, ring, parts);
 }
@@ -294,17 +292,20 @@ void launch_tiles(const GatherProblem& problem, const TileParts& parts, Chain& c
 // Reserves workspace. A part must be long enough to pay for its sums' trip through memory.
 template <typename Arithmetic>
 TileParts plan_parts(const GatherProblem& problem, int columns, Call& call) {
-  const int kFewestSteps = std::is_same_v<Arithmetic, SplitTf32> ? tuned("T_SPLIT_STEPS", 8) : tuned("T_STEPS", 12);
-  const int kMostWaves = tuned("T_WAVES", 4);
+  // Measured on an H100. The slower the arithmetic, the more an even load is worth.
+  constexpr bool kIsSlow = std::is_same_v<Arithmetic, SplitTf32>;
+  constexpr int kFewestSteps = kIsSlow ? 8 : 24;
+  constexpr double kMostWaves = kIsSlow ? 4 : 1.5;
+  constexpr double kSpareWaves = kIsSlow ? 2 : sizeof(Element<Arithmetic>) == 4 ? 1 : 0.7;
   TileParts parts{ceil_div(problem.rows, kRows)};
   const int across = ceil_div(problem.columns, columns);
   const int resident = call.gpu().multiprocessors * blocks_per_sm(columns) / across;
   parts.fewest_offsets = ceil_div(kFewestSteps * kLineChunks, problem.depth / kPerVector<Element<Arithmetic>>);
   if (problem.volume > kWarpSize || problem.volume < 2 * parts.fewest_offsets ||
-      parts.tiles > lesser(kMostWaves * resident, TileParts::kMostTiles))
+      parts.tiles > lesser<double>(kMostWaves * resident, TileParts::kMostTiles))
     return parts;
   parts.spare =
-      lesser(resident * tuned("T_SPARE", 100) / 100, ceil_div(parts.tiles * problem.volume, parts.fewest_offsets));
+      lesser(static_cast<int>(kSpareWaves * resident), ceil_div(parts.tiles * problem.volume, parts.fewest_offsets));
   parts.offset_counts = call.scratch<uint8_t>(round_up(parts.tiles, 4));
   parts.arrivals = call.scratch<unsigned>(int64_t{round_up(parts.tiles, 4)} * across);
   parts.sums =

@@ -207,9 +207,10 @@ template <typename Arithmetic, bool Transposed>
 constexpr bool kSuitsWarpgroups = sizeof(Element<Arithmetic>) == 2 || (std::is_same_v<Arithmetic, Tf32> && !Transposed);
 
 template <typename Arithmetic, int Rows, int Columns, bool Transposed>
-using TensorCoreProduct = std::conditional_t<ptx::kHasWarpgroups && kSuitsWarpgroups<Arithmetic, Transposed>,
-                                             WarpgroupProduct<Arithmetic, Rows, Columns, Transposed>,
-                                             WarpProduct<Arithmetic, Rows, Columns, Transposed>>;
+using TensorCoreProduct =
+    std::conditional_t<ptx::kHasWarpgroups && kSuitsWarpgroups<Arithmetic, Transposed> && Rows == 128,
+                       WarpgroupProduct<Arithmetic, Rows, Columns, Transposed>,
+                       WarpProduct<Arithmetic, Rows, Columns, Transposed>>;
 
 // Only warpgroups have the registers and the shared memory for 256 columns.
 template <int Columns>
@@ -222,15 +223,15 @@ struct Ring {
   int stages;
   int stage_bytes;
 
-  // The most stages with which `blocks` still share a multiprocessor, or failing that, fewer blocks.
-  Ring(int bytes, int other_bytes, int blocks, const Gpu& gpu) : stage_bytes(bytes) {
+  // The most stages with which `blocks` still share a multiprocessor, or fewer blocks if those are under `fewest`.
+  Ring(int bytes, int other_bytes, int blocks, const Gpu& gpu, int fewest = 3) : stage_bytes(bytes) {
     constexpr int kReservedBytes = 1024;
     const auto room = [&](int sharing) {
       return ((gpu.shared_bytes_per_block + kReservedBytes) / sharing - kReservedBytes - kStageAlignment -
               other_bytes) /
              bytes;
     };
-    while (blocks > 1 && room(blocks) < 3) --blocks;
+    while (blocks > 1 && room(blocks) < fewest) --blocks;
     stages = greater(lesser(room(blocks), 4), 2);
   }
 

@@ -102,7 +102,9 @@ __global__ void __launch_bounds__(kSumThreads) sum_rows_kernel(const AnyFloats f
 
 void sum_rows(const Call& call, Chain& chain, AnyFloats from, int rows, int width, const int* starts, int groups,
               AnyFloats to) {
-  const int columns = width >= 16384 ? kSumThreads : width >= 4096 ? 4 * kWarpSize : kWarpSize;  // Wide layers have few pieces.
+  const int columns = width >= 16384  ? kSumThreads
+                      : width >= 4096 ? 4 * kWarpSize
+                                      : kWarpSize;  // Wide layers have few pieces.
   with_accumulator_type(from.dtype, [&](auto type) {
     launch(call, sum_rows_kernel<typename decltype(type)::Type>,
            chain.next({int64_t{groups} * ceil_div(width, columns), kSumThreads}), from, rows, width, columns, starts,

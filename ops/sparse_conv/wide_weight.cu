@@ -95,14 +95,11 @@ WeightTiles wide_weight_tiles(const WeightProblem& problem, const Call& call) {
     using Arithmetic = typename decltype(type)::Type;
     using T = Element<Arithmetic>;
     const int narrower = lesser(problem.in_channels, problem.out_channels);
-    if (problem.in_channels % kPerVector<T> != 0 || problem.out_channels % kPerVector<T> != 0 ||
-        narrower <= kLineChunks * kPerVector<T>)
-      return;
-    tiles = tiles_of<Arithmetic, 128>();
+    if (problem.in_channels % kPerVector<T> != 0 || problem.out_channels % kPerVector<T> != 0 || narrower <= 32) return;
+    tiles = narrower <= 64 ? tiles_of<Arithmetic, 64>() : tiles_of<Arithmetic, 128>();
     if constexpr (sizeof(T) == 2) {
-      if (problem.out_channels % 256 == 0 && has_warpgroups(call.gpu())) tiles = tiles_of<Arithmetic, 256>();
-    } else {
-      if (narrower <= 64) tiles = tiles_of<Arithmetic, 64>();
+      if (narrower > 64 && problem.out_channels % 256 == 0 && has_warpgroups(call.gpu()))
+        tiles = tiles_of<Arithmetic, 256>();
     }
   });
   return tiles;

@@ -1,6 +1,7 @@
 // Binds coordinate maps and the operators over them.
 #include "call.h"
 #include "fatops/coordinates.h"
+#include "fatops/normalize_rows.h"
 #include "fatops/reduce_rows.h"
 #include "fatops/sparse_conv.h"
 
@@ -98,12 +99,23 @@ void bind_reduce_rows(py::module_& module) {
   });
 }
 
+void bind_normalize_rows(py::module_& module) {
+  module.def("normalize_rows", [](const py::list& items, const Resources& resources, double epsilon) {
+    Operands in(items);
+    const View features = in.next("features");
+    const ChannelStatistics statistics{in.next("running_mean"), in.next("running_var"), in.next("weight"),
+                                       in.next("bias"), epsilon};
+    return call(resources, normalize_rows, features, statistics, in.next("output"));
+  });
+}
+
 }  // namespace
 
 void bind_sparse(py::module_& module) {
   bind_coordinates(module);
   bind_sparse_conv(module);
   bind_reduce_rows(module);
+  bind_normalize_rows(module);
 }
 
 }  // namespace fatops::python

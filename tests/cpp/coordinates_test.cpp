@@ -25,14 +25,20 @@ void expect_map_of(const Tensor& points, const OwnedCoordinateMap& map) {
   EXPECT_TRUE(is_close(map.inverse, inverse));
 }
 
-// Rows by the rank of their neighbour mask, and then by their number.
-std::vector<int32_t> in_gray_code_order(const Tensor& neighbors) {
-  const int64_t rows = neighbors.sizes[0], volume = neighbors.sizes[1];
+// Rows by the rank of their neighbour mask, whose highest bits are the longest displacements, and then by their number.
+std::vector<int32_t> in_gray_code_order(const Tensor& neighbors, const Tensor& displacements) {
+  const int64_t rows = neighbors.sizes[0], volume = neighbors.sizes[1], axes = displacements.sizes[1];
+  std::vector<std::pair<double, int64_t>> by_length(volume);
+  for (int64_t index = 0; index < displacements.count(); ++index) {
+    by_length[index / axes].first += volume <= 32 ? std::abs(displacements[index]) : 0;
+    by_length[index / axes].second = index / axes;
+  }
+  std::sort(by_length.begin(), by_length.end());
   std::vector<uint32_t> ranks(rows);
   for (int64_t row = 0; row < rows; ++row) {
     uint32_t mask = 0;
-    for (int64_t offset = 0; offset < volume; ++offset)
-      mask |= neighbors[row * volume + offset] < 0 ? 0 : 1U << offset % 32;
+    for (int64_t bit = 0; bit < volume; ++bit)
+      mask |= neighbors[row * volume + by_length[bit].second] < 0 ? 0 : 1U << bit % 32;
     for (; mask != 0; mask >>= 1) ranks[row] ^= mask;
   }
   std::vector<int32_t> order(rows);
@@ -54,7 +60,7 @@ class Coordinates : public TargetTest {
     const Tensor expected =
         reference_neighbors(to_tensor(from.coordinates), to_tensor(to.coordinates), to_tensor(displacements));
     EXPECT_TRUE(is_close(neighbors, expected));
-    EXPECT_EQ(order.dense().to_host<int32_t>(), in_gray_code_order(expected));
+    EXPECT_EQ(order.dense().to_host<int32_t>(), in_gray_code_order(expected, to_tensor(displacements)));
 
     const Operand inputs = output({volume, capacity}, DType::i32), outputs = output({volume, capacity}, DType::i32);
     const Operand counts = output({volume}, DType::i32);

@@ -173,6 +173,12 @@ void call_reduce_rows(Trial& trial) {
   trial.run(reduce_rows_backward, features, factors, how, record, output, ReduceRowsGradients{features, factors});
 }
 
+void call_normalize_rows(Trial& trial) {
+  const int64_t channels = trial.size(12);
+  const Array features = trial.array({trial.size(24), channels}), statistic = trial.array({channels});
+  trial.run(normalize_rows, features, ChannelStatistics{statistic, statistic}, features);
+}
+
 void call_flow_operators(Trial& trial) {
   const Sizes sizes = trial.frame_sizes(trial.size(10));
   const auto frames = [&](int64_t channels) { return trial.planes({sizes[0], channels, sizes[2], sizes[3]}); };
@@ -202,7 +208,7 @@ void call_correlation(Trial& trial) {
 int call_everything() {
   int failures = 0;
   for (const auto call : {call_bias_act, call_upfirdn2d, call_filtered_lrelu, call_deform_attn, call_sparse_conv,
-                          call_reduce_rows, call_flow_operators, call_correlation}) {
+                          call_reduce_rows, call_normalize_rows, call_flow_operators, call_correlation}) {
     for (unsigned seed = 0; seed < kProblems; ++seed) {
       try {
         Trial trial(seed);

@@ -230,6 +230,7 @@ def test_autograd_functions(ME, x):
     one, three, zero = x.F[1], x.F[3], x.F[0] * 0
     for result, expected in [
         (ME.spmm(rows, columns, values, [3, len(x)], x.F), [2 * one + 4 * three, zero, 3 * one]),
+        (ME.spmm(rows.float(), columns.double(), values, [3, len(x)], x.F), [2 * one + 4 * three, zero, 3 * one]),
         (ME.MinkowskiSPMMAverageFunction.apply(rows, columns, [3, len(x)], x.F), [(one + three) / 2, zero, one]),
         (ME.MinkowskiDirectMaxPoolingFunction.apply(columns, rows, x.F, 3), [one.max(three), zero, one]),
     ]:

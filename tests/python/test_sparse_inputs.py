@@ -130,7 +130,11 @@ def test_the_drop_in_refuses_by_name(ME):
         (lambda: ME.to_sparse_all(zeros(3)), ValueError, "must have a batch, a channel and a spatial axis"),
         (lambda: ME.dense_coordinates([1, 1, 2.5]), TypeError, "shape must be an integer, got 2.5"),
         (lambda: ME.dense_coordinates([2**20] * 5), ValueError, r"at most 2\^48 elements"),
-        (lambda: ME.spmm(index, zeros(1) + 0.5, zeros(1), [1, 3], FEATURES), ValueError, "input indices must be integers"),
+        (
+            lambda: ME.spmm(index, zeros(1) + 0.5, zeros(1), [1, 3], FEATURES),
+            ValueError,
+            "input indices must be integers",
+        ),
         (lambda: ME.spmm(index, index, zeros(2), [1, 3], FEATURES), ValueError, r"vals must have shape \[1\]"),
         (lambda: ME.spmm(index, index, zeros(1), [1.5, 3], FEATURES), TypeError, "rows must be an integer"),
         (lambda: utils.sparse_quantize(FEATURES, 3), TypeError, "features must be an array"),

@@ -219,7 +219,9 @@ def test_memory_stays_flat_over_a_thousand_steps_without_the_cycle_collector(dev
             yield weakref.ref(x.manager)
 
     def in_use():
-        return torch.cuda.memory_allocated() if device == "cuda" else 0, len(gc.get_objects())
+        # memory_allocated() would leave a cycle of its own behind.
+        on_gpu = device == "cuda" and torch.cuda.memory_stats_as_nested_dict()["allocated_bytes"]["all"]["current"]
+        return on_gpu, len(gc.get_objects())
 
     gc.collect()
     gc.disable()
@@ -290,3 +292,37 @@ def test_the_usual_mistakes_are_named():
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+@pytest.mark.parametrize("options", [{}, {"affine": False}, {"track_running_stats": False}, {"momentum": None}])
+@pytest.mark.parametrize(("training", "gradients"), [(True, True), (False, True), (False, False)])
+def test_batch_norm_is_pytorchs(device, options, training, gradients):
+    x, norm = sample(device), sparse.BatchNorm(3, eps=0.5, **options).to(device).train(training)
+    for array in (*norm.parameters(), *norm.buffers()):
+        array.data.random_(1, 4)
+    twin = copy.deepcopy(norm.bn)
+    with torch.set_grad_enabled(gradients):
+        result, expected = norm(x).features, twin(x.features)
+    assert_close((result, norm.bn.state_dict()), (expected, twin.state_dict()))
+    assert result.requires_grad == expected.requires_grad
+
+
+def test_the_inner_modules_hooks_are_called():
+    x, norm, relu = sample(), sparse.BatchNorm(3).eval(), sparse.Pointwise(nn.ReLU())
+    assert torch.equal(relu(x).features, x.features.relu())
+    seen = []
+    for register in (norm.bn.register_forward_hook, relu.module.register_forward_pre_hook):
+        with register(lambda module, *_: seen.append(module)):
+            relu(norm(x))
+    with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
+        relu(norm(x))
+    assert seen == [norm.bn, relu.module, norm.bn, norm, relu.module, relu]
+
+
+def test_two_backward_passes_may_share_an_input(device):
+    given = sample(device)
+    features = given.features.detach().requires_grad_()
+    x = sparse.SparseTensor(features, given.coordinates)
+    for factor in (2, 3):
+        (x * factor).features.sum().backward()
+    assert torch.equal(features.grad, torch.full_like(features, 5))

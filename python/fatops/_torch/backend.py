@@ -106,14 +106,17 @@ class TorchBackend(Backend):
         return torch.backends.cuda.matmul.allow_tf32 if precision is None else precision == "tf32"
 
     def autocast(self, array: torch.Tensor) -> torch.Tensor:
-        if not array.is_floating_point() or array.dtype == torch.float64:
-            return array
         if hasattr(torch, "get_autocast_dtype"):
             kind = "cuda" if array.is_cuda else "cpu"
-            return array.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else array
-        if array.is_cuda:
-            return array.to(torch.get_autocast_gpu_dtype()) if torch.is_autocast_enabled() else array
-        return array.to(torch.get_autocast_cpu_dtype()) if torch.is_autocast_cpu_enabled() else array
+            wanted = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        elif array.is_cuda:
+            wanted = torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
+        else:
+            wanted = torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
+        # Even with nothing to do, `to` takes as long as a launch.
+        if wanted is None or array.dtype in (wanted, torch.float64) or not array.is_floating_point():
+            return array
+        return array.to(wanted)
 
 
 class ShapeBackend(TorchBackend):
@@ -121,7 +124,7 @@ class ShapeBackend(TorchBackend):
 
     _has_memory = False
 
-    def launch_with(self, size: int, *call: Any) -> int:  # type: ignore[override]
+    def launch_with(self, size: int, *call: Any) -> int:
         return size
 
 

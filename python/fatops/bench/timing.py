@@ -73,8 +73,8 @@ def gpu_time(run: Run, device: torch.device, method: str, wall: Timing, sets: in
         run(calls)
     finally:
         graph.capture_end()
-    # The first replay uploads the graph. Under a steady load a card lowers its clock, by an amount that differs from run
-    # to run, so it rests before each of the others.
+    # The first replay uploads the graph. Under a steady load a card lowers its clock, by an amount that differs from
+    # run to run, so it rests before each of the others.
     rest = min(_between_events(graph.replay, 0), _MAX_HEAD_START_MICROSECONDS)
     return _summary([_between_events(graph.replay, max(rest, 500)) / calls for _ in range(batches)], calls)
 

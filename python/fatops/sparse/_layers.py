@@ -10,6 +10,7 @@ from torch import nn
 
 from fatops._arguments import as_int
 from fatops.sparse import functional
+from fatops.sparse._inner import activated, normalized
 from fatops.sparse._links import expect_reduction
 from fatops.sparse._synchronized import SynchronizedNorm
 from fatops.sparse._tensor import Rows, Self, SparseTensor, expect_kind
@@ -171,7 +172,7 @@ class Pointwise(nn.Module):
 
     def forward(self, x: Self) -> Self:
         expect_kind("the input", x, Rows)
-        return x.on(self.module(x.features), x.key)
+        return x.on(activated(self.module, x.features), x.key)
 
 
 class Linear(nn.Module):
@@ -211,8 +212,8 @@ class BatchNorm(nn.Module):
         expect_kind("the input", x, Rows)
         norm = self.bn
         # Projects put other modules in its place.
-        expect_channels(x, getattr(norm, "num_features", x.features.shape[1]))
-        return x.on(norm(x.features), x.key)
+        expect_channels(x, getattr(norm, "num_features", None) or x.features.shape[1])
+        return x.on(normalized(norm, x.features), x.key)
 
 
 class InstanceNorm(nn.Module):
