@@ -9,7 +9,6 @@
 namespace fatops::detail::convolution {
 namespace {
 
-constexpr int kWarps = kTensorThreads / kWarpSize;
 constexpr int kRun = 4;
 constexpr int kSide = 8 * kRun;  // Of a tile.
 constexpr int kLanePairs = 8;    // Of a warp's 32.
@@ -66,7 +65,7 @@ __global__ void __launch_bounds__(kTensorThreads, kBlocksPerSm<Arithmetic>)
     narrow_weight_kernel(const WeightProblem problem, const PieceSums piece_sums) {
   if constexpr (FATOPS_ARCH >= kTensorArch) {
     using T = Element<Arithmetic>;
-    __shared__ float of_warp[kWarps][kRun * 4][kWarpSize];
+    __shared__ float of_warp[kTensorWarps][kRun * 4][kWarpSize];
     const Piece piece(problem, piece_sums, kSide, kSide);
     if (piece.length == 0) return await_previous_kernel();
 
@@ -104,7 +103,7 @@ __global__ void __launch_bounds__(kTensorThreads, kBlocksPerSm<Arithmetic>)
       for (int index = 0; index < kRun * 4; ++index) of_warp[block_warp()][index][warp_lane()] = sums[down][index];
       __syncthreads();
 #pragma unroll 1
-      for (int index = block_warp(); index < kRun * 4; index += kWarps) {
+      for (int index = block_warp(); index < kRun * 4; index += kTensorWarps) {
         float sum = 0;
         for (const auto& other : of_warp) sum += other[index][warp_lane()];
         const int row = piece.first_row + warp_lane() / 4 * kRun + 2 * down + index / 2 % 2;

@@ -230,8 +230,6 @@ __global__ void __launch_bounds__(kTensorThreads, blocks_per_sm(Columns))
 
 namespace {
 
-constexpr int kWarps = kTensorThreads / kWarpSize;
-
 // All that comes before the products, in one launch: a block for each tile that may be cut, and then the packing. It
 // does not release the next kernel early: the first multiprocessors to come free would each take two of the longest
 // tiles.
@@ -247,7 +245,7 @@ template <typename T>
 __global__ void __launch_bounds__(kTensorThreads)
     prepare_kernel(const GatherProblem problem, const TileParts parts, const Preparation work) {
   if constexpr (FATOPS_ARCH >= kTensorArch) {
-    __shared__ unsigned present[kWarps];
+    __shared__ unsigned present[kTensorWarps];
     if (const unsigned tile = blockIdx.x; tile < work.tile_blocks) {
       int found[kSlabRows];
       const unsigned offsets =
@@ -260,9 +258,9 @@ __global__ void __launch_bounds__(kTensorThreads)
       for (unsigned index = threadIdx.x; index < work.across; index += kTensorThreads)
         parts.arrivals[tile * work.across + index] = 0;
     } else if (const unsigned block = blockIdx.x - work.tile_blocks; block < work.source_blocks) {
-      work.source.copy<T>(block * kWarps + block_warp());
+      work.source.copy<T>(block * kTensorWarps + block_warp());
     } else {
-      work.weight.copy<T>((block - work.source_blocks) * kWarps + block_warp());
+      work.weight.copy<T>((block - work.source_blocks) * kTensorWarps + block_warp());
     }
     await_previous_kernel();
   }
@@ -271,8 +269,8 @@ __global__ void __launch_bounds__(kTensorThreads)
 template <typename T>
 void prepare(const GatherProblem& problem, const TileParts& parts, Preparation work, Chain& chain, const Call& call) {
   work.tile_blocks = parts.spare > 0 ? round_up(parts.tiles, 4) : 0;
-  work.source_blocks = ceil_div(work.source.warps<T>(), kWarps);
-  const int64_t blocks = ceil_div(work.weight.warps<T>(), kWarps) + work.tile_blocks + work.source_blocks;
+  work.source_blocks = ceil_div(work.source.warps<T>(), kTensorWarps);
+  const int64_t blocks = ceil_div(work.weight.warps<T>(), kTensorWarps) + work.tile_blocks + work.source_blocks;
   launch(call, prepare_kernel<T>, chain.next({blocks, kTensorThreads}), problem, parts, work);
 }
 

@@ -12,6 +12,7 @@ namespace fatops::detail::convolution {
 
 constexpr int kTensorArch = 80;
 constexpr int kTensorThreads = 256;
+constexpr int kTensorWarps = kTensorThreads / kWarpSize;
 constexpr int kLineBytes = 128;
 constexpr int kLineChunks = 8;
 constexpr int kLinesAtOnce = kTensorThreads / kLineChunks;
@@ -84,7 +85,7 @@ class WarpProduct : public StageShape<Arithmetic, Rows, Columns, Transposed> {
 
  public:
   using typename S::T;
-  static constexpr int kDown = Rows / 16 / (kTensorThreads / kWarpSize / kWarpsAcross);
+  static constexpr int kDown = Rows / 16 / (kTensorWarps / kWarpsAcross);
   static constexpr int kAcross = Columns / 8 / kWarpsAcross;
   static constexpr int kRowsTogether = 16 * kDown;  // They take a stage, or skip it, as one.
   static constexpr bool kIsAsynchronous = false;

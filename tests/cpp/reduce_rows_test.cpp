@@ -134,6 +134,17 @@ TEST_P(RowLinking, GroupsLinksByTargetInAscendingOrder) {
   EXPECT_TRUE(is_close(links.entries, {{6}, {2, 0, 3, 5, 1, 4}}));
 }
 
+// A GPU has another sort for more than 2^19 items.
+TEST_P(RowLinking, GroupsManyLinks) {
+  constexpr int kTargets = 1000, kEach = 525, kLinks = kTargets * kEach;
+  Tensor targets({kLinks, 1}), entries({kLinks});
+  for (int link = 0; link < kLinks; ++link) {
+    targets[link] = link % kTargets;
+    entries[link % kTargets * kEach + link / kTargets] = link;
+  }
+  EXPECT_TRUE(is_close(OwnedRowLinks(run, to_array(targets, DType::i32, device()), kTargets).entries, entries));
+}
+
 TEST_P(RowLinking, DamagedGroupsCountAsAbsent) {
   const Array targets = to_array({{2, 1}, {0, 1}}, DType::i32, device());
   const Array starts = to_array({{3}, {-5, 1, 1000}}, DType::i32, device());
