@@ -5,7 +5,7 @@ Importing this needs only NumPy, and never initialises CUDA.
 
 from fatops import _native, dropin
 from fatops._bias_act import bias_act
-from fatops._coordinates import CoordinateMap, KernelMap, kernel_offsets
+from fatops._coordinates import CoordinateMap, KernelMap
 from fatops._correlation import correlation
 from fatops._deform_attn import ms_deform_attn, ms_deform_attn_fused
 from fatops._fallback import FallbackWarning
@@ -14,6 +14,7 @@ from fatops._filtered_lrelu import filtered_lrelu
 from fatops._flow_projection import flow_projection
 from fatops._images import OPERATORS, ImageReport, cuda_device_count, selected_image
 from fatops._native import NoImageError
+from fatops._offsets import kernel_offsets
 from fatops._sparse_conv import sparse_conv
 from fatops._upfirdn2d import downsample2d, filter2d, setup_filter, upfirdn2d, upsample2d
 

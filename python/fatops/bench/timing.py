@@ -9,10 +9,12 @@ There are three ways to take a GPU time, the first two with CUDA events:
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
 import statistics
 import time
-from typing import Callable, NamedTuple, Sequence
+from typing import Callable, ContextManager, NamedTuple, Sequence
 
 import torch
 
@@ -37,14 +39,7 @@ class Timing(NamedTuple):
 
 def wall_time(run: Run, device: torch.device) -> Timing:
     """Eager calls back to back, with the host's cost. The caller has already made one call, to warm up."""
-
-    def batch(calls: int) -> float:
-        _synchronize(device)
-        start = time.perf_counter()
-        run(calls)
-        _synchronize(device)
-        return (time.perf_counter() - start) * 1e6 / calls
-
+    batch = functools.partial(_eager_batch, run, device)
     first = batch(1)
     if first > 1e6:  # Seconds per call: the noise is small, and more repeats would dominate the run.
         return _summary([first], 1)
@@ -52,6 +47,19 @@ def wall_time(run: Run, device: torch.device) -> Timing:
         return _summary([first, batch(1), batch(1)], 1)
     calls = _calls_per_batch(min(first, batch(1)), 1)
     return _summary([batch(calls) for _ in range(_batches(first, device))], calls)
+
+
+def steady_wall_time(run: Run, device: torch.device) -> float:
+    """The same for a whole network, whose host work overlaps the GPU's work on the call before."""
+    if device.type != "cuda":
+        return wall_time(run, device).median
+    return statistics.median(_eager_batch(run, device, 4) for _ in range(5))
+
+
+def autograd_on_this_thread() -> ContextManager[object]:
+    """A backward pass then spends no time on waking another thread."""
+    switch = getattr(torch.autograd, "set_multithreading_enabled", None)
+    return switch(False) if switch else contextlib.nullcontext()
 
 
 def gpu_time(run: Run, device: torch.device, method: str, wall: Timing, sets: int) -> Timing:
@@ -77,6 +85,14 @@ def gpu_time(run: Run, device: torch.device, method: str, wall: Timing, sets: in
     # run to run, so it rests before each of the others.
     rest = min(_between_events(graph.replay, 0), _MAX_HEAD_START_MICROSECONDS)
     return _summary([_between_events(graph.replay, max(rest, 500)) / calls for _ in range(batches)], calls)
+
+
+def _eager_batch(run: Run, device: torch.device, calls: int) -> float:
+    _synchronize(device)
+    start = time.perf_counter()
+    run(calls)
+    _synchronize(device)
+    return (time.perf_counter() - start) * 1e6 / calls
 
 
 def _between_events(action: Callable[[], object], head_start: float) -> float:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fatops.bench.cases import Case
 from fatops.bench.results import OURS
+from fatops.bench.timing import autograd_on_this_thread
 
 DTYPES = {
     "fp32": torch.float32,
@@ -93,8 +94,8 @@ class Workload:
         """PyTorch's global switches as this case wants them."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(allowing_tf32(torch.backends.cuda.matmul, self.case.dtype == "tf32"))
-            if not self.threaded_autograd and hasattr(torch.autograd, "set_multithreading_enabled"):
-                stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            if not self.threaded_autograd:
+                stack.enter_context(autograd_on_this_thread())
             if self.case.parameters.get("deterministic"):
                 torch.use_deterministic_algorithms(True)
                 stack.callback(torch.use_deterministic_algorithms, False)

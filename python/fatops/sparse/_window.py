@@ -6,7 +6,8 @@ import functools
 from typing import Any
 
 from fatops._arguments import as_int, as_ints
-from fatops._coordinates import Displacements, as_offsets, cube_displacements, kernel_offsets, scaled_stride
+from fatops._coordinates import scaled_stride
+from fatops._offsets import Displacements, as_offsets, cube_displacements, kernel_offsets
 
 # Every step has a new manager, and asks the same questions of its windows.
 _scaled_stride = functools.lru_cache(maxsize=256)(scaled_stride)

@@ -1,0 +1,43 @@
+"""The scripts under bench/networks run, on small input. No time is asserted."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from fatops import dropin
+from fatops.bench import timing
+
+NETWORKS = Path(__file__).resolve().parents[2] / "bench" / "networks"
+
+
+@pytest.fixture
+def output_of(monkeypatch, capsys):
+    def run(script, *arguments):
+        monkeypatch.setattr(sys, "argv", [script, *map(str, arguments)])
+        runpy.run_path(str(NETWORKS / script), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_the_sparse_unet_has_the_weights_of_minkunet34c(output_of, tmp_path):
+    np.save(tmp_path / "cloud.npy", np.arange(30.0).reshape(10, 3))
+    dropin.enable()
+    try:
+        output = output_of("sparse_unet.py", tmp_path / "cloud.npy")
+    finally:
+        dropin.disable()
+    assert "37.9 million weights" in output
+    assert re.search(r"cloud, 10 voxels, fp32: inference [\d.]+ ms.*with backward [\d.]+ ms", output)
+
+
+def test_a_detector_is_timed_before_and_after_the_patch(output_of, monkeypatch):
+    pytest.importorskip("transformers", minversion="5")
+    microseconds = iter([4000, 9000, 3000, 7000])
+    monkeypatch.setattr(timing, "steady_wall_time", lambda run, device: next(microseconds))
+    output = output_of("detectors.py", "--batch", 1, "--scale", 0.05, "deformable_detr")
+    assert output == "deformable_detr [1, 3, 40, 67]: inference 4.0 to 3.0 ms; with backward 9.0 to 7.0 ms\n"
