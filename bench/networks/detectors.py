@@ -61,8 +61,7 @@ def main() -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     for name in arguments.models or MODELS:
         make, size, field = MODELS[name]
-        with device:
-            model = make().eval()
+        model = make().to(device).eval()
         images = torch.rand(arguments.batch, 3, *(round(side * arguments.scale) for side in size), device=device)
         before = [milliseconds(model, images, field, backward) for backward in (False, True)]
         dropin.patch(model)

@@ -12,12 +12,12 @@ constexpr int kRows = 6;
 template <typename Real>
 constexpr int64_t kPanel = 2 * kLanes<Real>;
 
-constexpr int kTileRows = 192;
-constexpr int kPairBatch = 128;
+constexpr int kPairBatch = 64;
+constexpr int kShortestPiece = 4096;
 // Long lists are cut into this many pieces at most. It is not the thread count, so results do not depend on that.
 constexpr int kMaxPieces = 8;
 
-// sums[r][0 : kPanel] += sum over d of left[r][d * left_stride] * panel[d][:]
+// sums[r][column : column + kPanel] += sum over d of left[r][d * left_stride] * panel[d][:]
 template <typename Real, int Rows>
 FATOPS_INLINE void add_product(const Real* const* left, int64_t left_stride, const Real* panel, int depth,
                                Real* const* sums, int64_t column) {
@@ -26,6 +26,7 @@ FATOPS_INLINE void add_product(const Real* const* left, int64_t left_stride, con
     block[row][0] = load(sums[row] + column);
     block[row][1] = load(sums[row] + column + kLanes<Real>);
   }
+#pragma GCC unroll 4
   for (int64_t step = 0; step < depth; ++step) {
     const Vector<Real> low = load(panel + step * kPanel<Real>);
     const Vector<Real> high = load(panel + step * kPanel<Real> + kLanes<Real>);
@@ -42,25 +43,21 @@ FATOPS_INLINE void add_product(const Real* const* left, int64_t left_stride, con
   }
 }
 
-// `panels` is [width / kPanel][panel_depth][kPanel], of which `depth` steps are used.
-template <typename Real>
-void add_products(const Real* const* left, int64_t left_stride, int rows, const Real* panels, int64_t panel_depth,
-                  int depth, Real* const* sums, int64_t width) {
-  for (int64_t column = 0; column < width; column += kPanel<Real>) {
-    const Real* panel = panels + column * panel_depth;
-    int row = 0;
-    for (; row + kRows <= rows; row += kRows)
-      add_product<Real, kRows>(left + row, left_stride, panel, depth, sums + row, column);
-    for (; row + 2 <= rows; row += 2) add_product<Real, 2>(left + row, left_stride, panel, depth, sums + row, column);
-    if (row < rows) add_product<Real, 1>(left + row, left_stride, panel, depth, sums + row, column);
-  }
+// Cuts `rows` into blocks, and calls `body(first row, rows as a constant)` on each.
+template <typename Body>
+FATOPS_INLINE void for_row_blocks(int rows, const Body& body) {
+  int row = 0;
+  // Two blocks of four hide the latency of a sum, and a block of two does not.
+  for (; rows - row >= kRows && rows - row != 8; row += kRows) body(row, std::integral_constant<int, kRows>{});
+  for (; rows - row >= 4; row += 4) body(row, std::integral_constant<int, 4>{});
+  for (; rows - row >= 2; row += 2) body(row, std::integral_constant<int, 2>{});
+  if (row < rows) body(row, std::integral_constant<int, 1>{});
 }
 
 // Rows are visited in an order that the processor cannot foresee.
-template <typename T>
-FATOPS_INLINE void prefetch_row(const T* matrix, int64_t row, int width) {
-  for (int column = 0; column < width; column += 64 / sizeof(T))
-    __builtin_prefetch(matrix + row * width + column, 0, 2);
+template <typename Real>
+FATOPS_INLINE void prefetch(const Real* row, int64_t width) {
+  for (int64_t column = 0; column < width; column += 64 / sizeof(Real)) __builtin_prefetch(row + column, 0, 2);
 }
 
 // Puts one row of a matrix into its panels, padded with zeros.
@@ -73,14 +70,18 @@ void pack_row(const Real* row, int64_t columns, Real* panels, int64_t panel_dept
   }
 }
 
+// A tile is consecutive rows of the result. Its pairs are listed by offset, so no product has an absent row and the
+// map's order, which serves the GPU, is not needed.
 template <typename Real>
 class Gather {
  public:
   Gather(const GatherProblem& problem, Call& call)
       : problem_(problem),
         width_(round_up<int64_t>(problem.columns, kPanel<Real>)),
+        tile_rows_(tile_rows(problem.rows, width_, call.threads())),
         panels_(call.scratch<Real>(int64_t{problem.volume} * problem.depth * width_)),
-        tiles_(call.scratch<Real>(width_ * kTileRows * call.threads())) {}
+        padded_tiles_(call.scratch<Real>(width_ == problem.columns ? 0 : width_ * tile_rows_ * call.threads())),
+        lists_(call.scratch<Pair>(list_length() * call.threads())) {}
 
   void run(int threads) const {
     parallel_ranges(threads, int64_t{problem_.volume} * problem_.depth, 1024, [&](int64_t begin, int64_t end, int) {
@@ -89,51 +90,101 @@ class Gather {
                  panels_ + index / problem_.depth * problem_.depth * width_, problem_.depth, index % problem_.depth);
       }
     });
-    parallel_ranges(threads, problem_.rows, kTileRows, [&](int64_t begin, int64_t end, int worker) {
-      run_tile(begin, static_cast<int>(end - begin), tiles_ + width_ * kTileRows * worker);
+    parallel_ranges(threads, problem_.rows, tile_rows_, [&](int64_t begin, int64_t end, int worker) {
+      run_tile(begin, static_cast<int>(end - begin), worker);
     });
   }
 
  private:
-  void run_tile(int64_t first, int count, Real* tile) const {
-    int rows[kTileRows];
+  struct Pair {
+    int32_t source;
+    int32_t row;  // In the tile.
+  };
+
+  static constexpr int kOffsetsAtOnce = 32;
+  static constexpr int kScanRows = 64;  // Their part of the table stays in the L1 cache.
+
+  // A tile stays in the L2 cache, unless it would be too short to pay for reading the weights.
+  static int tile_rows(int rows, int64_t width, int threads) {
+    const auto in_cache = static_cast<int>((128 << 10) / greater<int64_t>(width * sizeof(Real), 128));
+    return greater(lesser(greater(in_cache, 256), ceil_div(rows, 4 * threads)), kScanRows);
+  }
+
+  // Not a power of two, or the ends of the lists would share cache sets.
+  int64_t list_pitch() const { return round_up(tile_rows_, 16) + 8; }
+  int64_t list_length() const { return problem_.result ? list_pitch() * lesser(problem_.volume, kOffsetsAtOnce) : 0; }
+
+  void run_tile(int64_t first, int count, int worker) const {
+    Real* const result = static_cast<Real*>(problem_.result) + first * problem_.columns;
+    Real* const tile = width_ == problem_.columns ? result : padded_tiles_ + width_ * tile_rows_ * worker;
+    Pair* const lists = lists_ + list_length() * worker;
     for (int64_t column = 0; column < width_; ++column) {
       tile[column] = problem_.bias && column < problem_.columns ? problem_.bias.load<Real>(column) : 0;
     }
-    for (int index = 0; index < count; ++index) {
-      rows[index] = problem_.row_at(first + index);
-      prefetch_row(problem_.neighbors, rows[index], problem_.volume);
-      if (index > 0) memcpy(tile + index * width_, tile, width_ * sizeof(Real));
-    }
-    for (int offset = 0; offset < problem_.volume; ++offset) {
-      const Real* sources[kTileRows];
-      Real* sums[kTileRows];
-      int pairs = 0;
-      for (int index = 0; index < count; ++index) {
-        const int neighbor = problem_.neighbor(rows[index], offset);
-        if (neighbor < 0) continue;
-        sources[pairs] = static_cast<const Real*>(problem_.source) + int64_t{neighbor} * problem_.depth;
-        prefetch_row(sources[pairs], 0, problem_.depth);
-        sums[pairs++] = tile + index * width_;
+    for (int row = 1; row < count; ++row) convert(tile, tile + row * width_, width_);
+    for (int begin = 0; begin < problem_.volume; begin += kOffsetsAtOnce) {
+      const int offsets = lesser(kOffsetsAtOnce, problem_.volume - begin);
+      int lengths[kOffsetsAtOnce] = {};
+      list_pairs(problem_.neighbors + first * problem_.volume + begin, count, offsets, lists, lengths);
+      for (int index = 0; index < offsets; ++index) {
+        const int offset = problem_.mirrored ? problem_.volume - 1 - begin - index : begin + index;
+        add_pairs(lists + index * list_pitch(), lengths[index], panels_ + offset * width_ * problem_.depth, tile);
       }
-      add_products(sources, 1, pairs, panels_ + offset * width_ * problem_.depth, problem_.depth, problem_.depth, sums,
-                   width_);
     }
-    for (int index = 0; index < count; ++index) {
-      prefetch_row(static_cast<Real*>(problem_.result), rows[lesser(index + 8, count - 1)], problem_.columns);
-      if (rows[index] < 0) continue;
-      for (int64_t column = 0; problem_.relu && column < problem_.columns; ++column) {
-        tile[index * width_ + column] = problem_.activate(tile[index * width_ + column]);
+    for (int64_t index = 0; problem_.relu && index < count * width_; ++index)
+      tile[index] = problem_.activate(tile[index]);
+    for (int64_t row = 0; tile != result && row < count; ++row) {
+      convert(tile + row * width_, result + row * problem_.columns, problem_.columns);
+    }
+  }
+
+  // Without branches, since no processor can foresee which neighbours exist.
+  void list_pairs(const int32_t* table, int rows, int offsets, Pair* lists, int* lengths) const {
+    const int64_t volume = problem_.volume;
+    const auto sources = static_cast<unsigned>(problem_.source_rows);
+    for (int begin = 0; begin < rows; begin += kScanRows) {
+      const int end = lesser(begin + kScanRows, rows);
+      for (int offset = 0; offset < offsets; ++offset) {
+        Pair* const list = lists + offset * list_pitch();
+        int64_t length = lengths[offset];
+        prefetch(table + end * volume + offset * kScanRows, kScanRows);
+#pragma GCC unroll 4
+        for (int row = begin; row < end; ++row) {
+          const int32_t source = table[row * volume + offset];
+          list[length] = {source, row};
+          length += static_cast<unsigned>(source) < sources ? 1 : 0;
+        }
+        lengths[offset] = static_cast<int>(length);
       }
-      convert(tile + index * width_, static_cast<Real*>(problem_.result) + int64_t{rows[index]} * problem_.columns,
-              problem_.columns);
     }
+  }
+
+  void add_pairs(const Pair* pairs, int count, const Real* panels, Real* tile) const {
+    const int depth = problem_.depth;
+    const auto source = [&](int pair) {
+      return static_cast<const Real*>(problem_.source) + int64_t{pairs[pair].source} * depth;
+    };
+    for (int pair = 0; pair < lesser(kRows, count); ++pair) prefetch(source(pair), depth);
+    for_row_blocks(count, [&](int first, auto rows) {
+      const Real* left[rows];
+      Real* sums[rows];
+      for (int row = 0; row < rows; ++row) {
+        left[row] = source(first + row);
+        sums[row] = tile + pairs[first + row].row * width_;
+        if (first + row + kRows < count) prefetch(source(first + row + kRows), depth);
+      }
+      for (int64_t column = 0; column < width_; column += kPanel<Real>) {
+        add_product<Real, rows>(left, 1, panels + column * depth, depth, sums, column);
+      }
+    });
   }
 
   const GatherProblem& problem_;
   int64_t width_;
+  int tile_rows_;
   Real* panels_;
-  Real* tiles_;
+  Real* padded_tiles_;
+  Pair* lists_;
 };
 
 template <typename Real>
@@ -145,7 +196,7 @@ class WeightGradient {
         // Not a power of two, or the rows that a product reads down would share cache sets.
         pitch_(round_up<int64_t>(problem.in_channels, 32) + 16),
         matrix_(problem.grad_weight ? problem.in_channels * width_ : 0),
-        piece_length_(greater(ceil_div(problem.capacity, kMaxPieces), 32 * kPairBatch)),
+        piece_length_(greater(ceil_div(problem.capacity, kMaxPieces), kShortestPiece)),
         pieces_(greater(ceil_div(problem.capacity, piece_length_), 1)),
         partials_(call.scratch<Real>(matrix_ * problem.volume * pieces_)),
         batches_(call.scratch<Real>(matrix_ > 0 ? (pitch_ + width_) * kPairBatch * call.threads() : 0)) {}
@@ -178,24 +229,34 @@ class WeightGradient {
       for (int pair = first; pair < lesser(first + kPairBatch, end); ++pair) {
         const int64_t input = problem_.inputs[int64_t{offset} * problem_.capacity + pair];
         const int64_t output = problem_.outputs[int64_t{offset} * problem_.capacity + pair];
-        const int64_t ahead = int64_t{offset} * problem_.capacity + lesser(pair + 8, end - 1);
-        prefetch_row(static_cast<const Real*>(problem_.features), problem_.inputs[ahead], problem_.in_channels);
-        prefetch_row(static_cast<const Real*>(problem_.grad), problem_.outputs[ahead], problem_.out_channels);
         if (input < 0 || input >= problem_.feature_rows || output < 0 || output >= problem_.grad_rows) continue;
         convert(static_cast<const Real*>(problem_.features) + input * problem_.in_channels, features + pairs * pitch_,
                 problem_.in_channels);
         pack_row(static_cast<const Real*>(problem_.grad) + output * problem_.out_channels, problem_.out_channels,
                  panels, kPairBatch, pairs++);
       }
-      for (int channel = 0; channel < problem_.in_channels; channel += kTileRows) {
-        const Real* left[kTileRows];
-        Real* sums[kTileRows];
-        const int rows = lesser(kTileRows, problem_.in_channels - channel);
-        for (int row = 0; row < rows; ++row) {
-          left[row] = features + channel + row;
-          sums[row] = partial + (channel + row) * width_;
-        }
-        add_products(left, pitch_, rows, panels, kPairBatch, pairs, sums, width_);
+      // The next batch is fetched a few rows at a time, behind the arithmetic.
+      int fetched = first + kPairBatch;
+      const int fetch_end = lesser(fetched + kPairBatch, end);
+      const int per_block = ceil_div(kPairBatch, ceil_div(problem_.in_channels, kRows) * (width_ / kPanel<Real>));
+      for (int64_t column = 0; column < width_; column += kPanel<Real>) {
+        for_row_blocks(problem_.in_channels, [&](int channel, auto rows) {
+          for (const int stop = lesser(fetched + per_block, fetch_end); fetched < stop; ++fetched) {
+            const int64_t pair = int64_t{offset} * problem_.capacity + fetched;
+            prefetch(
+                static_cast<const Real*>(problem_.features) + int64_t{problem_.inputs[pair]} * problem_.in_channels,
+                problem_.in_channels);
+            prefetch(static_cast<const Real*>(problem_.grad) + int64_t{problem_.outputs[pair]} * problem_.out_channels,
+                     problem_.out_channels);
+          }
+          const Real* left[rows];
+          Real* sums[rows];
+          for (int row = 0; row < rows; ++row) {
+            left[row] = features + channel + row;
+            sums[row] = partial + (channel + row) * width_;
+          }
+          add_product<Real, rows>(left, pitch_, panels + column * kPairBatch, pairs, sums, column);
+        });
       }
     }
   }

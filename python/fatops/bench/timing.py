@@ -14,6 +14,7 @@ import functools
 import math
 import statistics
 import time
+import warnings
 from typing import Callable, ContextManager, NamedTuple, Sequence
 
 import torch
@@ -109,9 +110,13 @@ def _between_events(action: Callable[[], object], head_start: float) -> float:
 def _busy_time(action: Callable[[], object]) -> float:
     """The microseconds in which a kernel, copy or fill that `action` causes is running."""
     torch.cuda.synchronize()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        action()
-        torch.cuda.synchronize()
+    with warnings.catch_warnings():
+        warnings.filterwarnings(
+            "ignore", ".*Profiler clears events"
+        )  # That is at the end of a cycle, and there is one.
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            action()
+            torch.cuda.synchronize()
     on_gpu = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
     if not on_gpu:
         raise ProfilerUnavailableError("PyTorch's profiler cannot see this GPU's kernels")

@@ -114,8 +114,11 @@ def upfirdn2d(
     x = x[:, :, top : x.shape[2] - bottom, left : x.shape[3] - right]
     taps = x.new_ones(1, 1) if f is None else f if flip_filter else f.flip(list(range(f.ndim)))
     passes = [taps * gain] if taps.ndim == 2 else [taps[None] * gain, taps[:, None]]
+    # On processors with AVX512-FP16, PyTorch's fp16 convolution can hang on long filters. It too sums in fp32.
+    wide = torch.float32 if x.dtype == torch.float16 and x.device.type == "cpu" else x.dtype
     for kernel in passes:
-        x = functional.conv2d(x, kernel.to(x.dtype).repeat(channels, 1, 1, 1), groups=channels)
+        weight = kernel.to(x.dtype).to(wide).repeat(channels, 1, 1, 1)
+        x = functional.conv2d(x.to(wide), weight, groups=channels).to(x.dtype)
     return x[:, :, :: down[1], :: down[0]]
 
 
