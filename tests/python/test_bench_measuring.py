@@ -146,3 +146,29 @@ def test_a_broken_peer_says_so(tmp_path, monkeypatch):
 
 def test_overlapping_kernels_count_once():
     assert timing.covered([(10, 11), (0, 4), (1, 2), (3, 6)]) == 7
+
+
+@pytest.mark.parametrize(
+    ("host_microseconds", "expected"), [(1000, (30, "queued")), (20_000, (30, "queued")), (1e9, (20, "kernels"))]
+)
+def test_a_late_host_is_never_counted_as_gpu_time(monkeypatch, host_microseconds, expected):
+    def between_events(action, head_start):
+        return 3000 + max(host_microseconds - head_start, 0), host_microseconds < head_start
+
+    monkeypatch.setattr(timing, "_between_events", between_events)
+    monkeypatch.setattr(timing, "_busy_time", lambda action: 2000)
+    taken = timing.gpu_time(print, torch.device("cuda"), "queued", timing.Timing(40, 0, 1), sets=1)
+    assert (taken.median, taken.method) == expected
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize(("action", "method"), [(torch.sum, "queued"), (torch.nonzero, "kernels")])
+def test_calls_that_wait_for_the_gpu_are_profiled(device, action, method):
+    ones = torch.ones(2**20, device=device)
+
+    def run(calls):
+        for _ in range(calls):
+            action(ones)
+
+    run(1)
+    assert timing.gpu_time(run, ones.device, "queued", timing.wall_time(run, ones.device), sets=1).method == method

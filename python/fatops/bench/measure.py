@@ -39,11 +39,7 @@ class Measurer:
             extra_bytes = _peak_extra_bytes(call) if device.type == "cuda" else None
             run = self._rotating(call)
             wall = timing.wall_time(run, device)
-            method = implementation.method if device.type == "cuda" else "eager"
-            try:
-                taken = timing.gpu_time(run, device, method, wall, len(self._sets))
-            except timing.ProfilerUnavailableError:
-                method, taken = "eager", wall
+            taken = timing.gpu_time(run, device, implementation.method, wall, len(self._sets))
 
         cost = workload.cost(pass_name)
         rates = self._context["flop_per_second"]
@@ -57,7 +53,7 @@ class Measurer:
             real_time=rounded(taken.median),
             cpu_time=rounded(wall.median),
             spread=round(taken.spread, 3),
-            method=method,
+            method=taken.method,
             cache="cold" if self._cold else "warm",
             relative_error=rounded(error, 2),
         )

@@ -4,7 +4,8 @@ There are three ways to take a GPU time, the first two with CUDA events:
 
 - "graph" replays a CUDA graph of the calls, so that no launch cost is counted.
 - "queued" queues the calls while the GPU is kept busy, which hides the host without the risk of a failed capture.
-- "kernels" is the time in which the profiler saw the GPU at work, for calls that wait for the GPU themselves.
+- "kernels" is the time in which the profiler saw the GPU at work, for calls that wait for the GPU themselves. It
+  also replaces "queued" where the host cannot get ahead, since the events would then count the GPU's idle time.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ Run = Callable[[int], object]
 _BATCH_MICROSECONDS = 4000
 _MAX_CALLS = 100
 _MAX_HEAD_START_MICROSECONDS = 10_000
+_LONGER_HEAD_STARTS = (3, 9)  # The factors to try in turn when the host is late.
 _CYCLES_PER_MICROSECOND = 2500  # No GPU's clock is much faster.
 
 
@@ -36,6 +38,7 @@ class Timing(NamedTuple):
     spread: float
     """The longest batch less the shortest, over the median."""
     calls: int
+    method: str = "eager"
 
 
 def wall_time(run: Run, device: torch.device) -> Timing:
@@ -69,23 +72,45 @@ def gpu_time(run: Run, device: torch.device, method: str, wall: Timing, sets: in
         return wall
     calls = _calls_per_batch(wall.median, sets)
     batches = _batches(wall.median, device)
-    if method == "kernels":
-        return _summary([_busy_time(lambda: run(calls)) / calls for _ in range(3)], calls)
-    if method == "queued":
-        head_start = min(1.5 * calls * wall.median, _MAX_HEAD_START_MICROSECONDS)
-        return _summary([_between_events(lambda: run(calls), head_start) / calls for _ in range(batches)], calls)
+    batch = functools.partial(run, calls)
+    times = None
+    if method == "graph":
+        times = _replayed_times(batch, batches)
+    elif method == "queued":
+        times = _queued_times(batch, batches, min(1.5 * calls * wall.median, _MAX_HEAD_START_MICROSECONDS))
+    if times is None:
+        try:
+            method, times = "kernels", [_busy_time(batch) for _ in range(3)]
+        except ProfilerUnavailableError:
+            return wall
+    return _summary([taken / calls for taken in times], calls)._replace(method=method)
+
+
+def _queued_times(action: Callable[[], object], count: int, head_start: float) -> list[float] | None:
+    """None if the GPU always starts before the action is queued: it waits for the GPU, or fills the driver's queue."""
+    times: list[float] = []
+    for factor in (1, *_LONGER_HEAD_STARTS):
+        while len(times) < count:
+            taken, queued_in_time = _between_events(action, factor * head_start)
+            if not queued_in_time:
+                break
+            times.append(taken)
+    return times if len(times) == count else None
+
+
+def _replayed_times(action: Callable[[], object], count: int) -> list[float]:
     # torch.cuda.graph would collect garbage, which takes longer than the timing, and move to a stream of its own,
     # whereas a backward pass runs on the stream of its forward pass. The worker's current stream can be captured.
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin()
     try:
-        run(calls)
+        action()
     finally:
         graph.capture_end()
     # The first replay uploads the graph. Under a steady load a card lowers its clock, by an amount that differs from
     # run to run, so it rests before each of the others.
-    rest = min(_between_events(graph.replay, 0), _MAX_HEAD_START_MICROSECONDS)
-    return _summary([_between_events(graph.replay, max(rest, 500)) / calls for _ in range(batches)], calls)
+    rest = min(_between_events(graph.replay, 0)[0], _MAX_HEAD_START_MICROSECONDS)
+    return [_between_events(graph.replay, max(rest, 500))[0] for _ in range(count)]
 
 
 def _eager_batch(run: Run, device: torch.device, calls: int) -> float:
@@ -96,24 +121,24 @@ def _eager_batch(run: Run, device: torch.device, calls: int) -> float:
     return (time.perf_counter() - start) * 1e6 / calls
 
 
-def _between_events(action: Callable[[], object], head_start: float) -> float:
-    """The GPU's microseconds for an action, which the host has `head_start` microseconds to queue."""
+def _between_events(action: Callable[[], object], head_start: float) -> tuple[float, bool]:
+    """The GPU's microseconds for an action, and whether the host queued it within `head_start` microseconds."""
     before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     torch.cuda._sleep(int(head_start * _CYCLES_PER_MICROSECOND))
     before.record()
     action()
     after.record()
+    queued_in_time = not before.query()
     torch.cuda.synchronize()
-    return 1000 * before.elapsed_time(after)
+    return 1000 * before.elapsed_time(after), queued_in_time
 
 
 def _busy_time(action: Callable[[], object]) -> float:
     """The microseconds in which a kernel, copy or fill that `action` causes is running."""
     torch.cuda.synchronize()
     with warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", ".*Profiler clears events"
-        )  # That is at the end of a cycle, and there is one.
+        # It clears them at the end of a cycle, and there is only one.
+        warnings.filterwarnings("ignore", ".*Profiler clears events")
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             action()
             torch.cuda.synchronize()
