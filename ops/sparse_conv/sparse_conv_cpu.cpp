@@ -220,6 +220,14 @@ class WeightGradient {
   }
 
  private:
+  const Real* feature_row(int64_t row) const {
+    return static_cast<const Real*>(problem_.features) + row * problem_.in_channels;
+  }
+
+  const Real* grad_row(int64_t row) const {
+    return static_cast<const Real*>(problem_.grad) + row * problem_.out_channels;
+  }
+
   void sum_piece(int offset, int begin, Real* partial, Real* features) const {
     const int end = lesser(begin + piece_length_, problem_.count(offset));
     if (begin < end) memset(partial, 0, matrix_ * sizeof(Real));
@@ -230,10 +238,8 @@ class WeightGradient {
         const int64_t input = problem_.inputs[int64_t{offset} * problem_.capacity + pair];
         const int64_t output = problem_.outputs[int64_t{offset} * problem_.capacity + pair];
         if (input < 0 || input >= problem_.feature_rows || output < 0 || output >= problem_.grad_rows) continue;
-        convert(static_cast<const Real*>(problem_.features) + input * problem_.in_channels, features + pairs * pitch_,
-                problem_.in_channels);
-        pack_row(static_cast<const Real*>(problem_.grad) + output * problem_.out_channels, problem_.out_channels,
-                 panels, kPairBatch, pairs++);
+        convert(feature_row(input), features + pairs * pitch_, problem_.in_channels);
+        pack_row(grad_row(output), problem_.out_channels, panels, kPairBatch, pairs++);
       }
       // The next batch is fetched a few rows at a time, behind the arithmetic.
       int fetched = first + kPairBatch;
@@ -243,11 +249,8 @@ class WeightGradient {
         for_row_blocks(problem_.in_channels, [&](int channel, auto rows) {
           for (const int stop = lesser(fetched + per_block, fetch_end); fetched < stop; ++fetched) {
             const int64_t pair = int64_t{offset} * problem_.capacity + fetched;
-            prefetch(
-                static_cast<const Real*>(problem_.features) + int64_t{problem_.inputs[pair]} * problem_.in_channels,
-                problem_.in_channels);
-            prefetch(static_cast<const Real*>(problem_.grad) + int64_t{problem_.outputs[pair]} * problem_.out_channels,
-                     problem_.out_channels);
+            prefetch(feature_row(problem_.inputs[pair]), problem_.in_channels);
+            prefetch(grad_row(problem_.outputs[pair]), problem_.out_channels);
           }
           const Real* left[rows];
           Real* sums[rows];
