@@ -161,6 +161,24 @@ def test_a_late_host_is_never_counted_as_gpu_time(monkeypatch, host_microseconds
     assert (taken.median, taken.method) == expected
 
 
+def test_a_slow_call_is_profiled_singly_however_many_sets_there_are(monkeypatch):
+    monkeypatch.setattr(timing, "_busy_time", lambda action: action() or 2000)
+    counts = []
+    timing.gpu_time(counts.append, torch.device("cuda"), "kernels", timing.Timing(10_000, 0, 1), sets=48)
+    assert counts == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("attempts", "median"),
+    [([[100, 101, 102]], 101), ([[80, 90, 99], [100, 101, 102]], 101), ([[80, 90, 99], [95, 97, 99], [1, 2, 3]], 97)],
+)
+def test_unsteady_batches_are_taken_again(monkeypatch, attempts, median):
+    times = [taken for attempt in attempts for taken in attempt]
+    monkeypatch.setattr(timing, "_busy_time", lambda action: times.pop(0))
+    taken = timing.gpu_time(print, torch.device("cuda"), "kernels", timing.Timing(10_000, 0, 1), sets=1)
+    assert (taken.median, times) == (median, [])
+
+
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
 @pytest.mark.parametrize(("action", "method"), [(torch.sum, "queued"), (torch.nonzero, "kernels")])
 def test_calls_that_wait_for_the_gpu_are_profiled(device, action, method):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any, Callable, Sequence
 
@@ -109,14 +110,15 @@ class Measurer:
         count = len(self._sets)
         # A result that is dropped at once gives its memory, warm in the cache, to the next call.
         keep = self._cold and self.workload.rotates_outputs
+        turns = itertools.cycle(range(count))
 
         def run(calls: int) -> None:
             kept: list[Any] = [None] * count
-            for index in range(calls):
+            for index in itertools.islice(turns, calls):
                 if keep:
-                    kept[index % count] = call(index % count)
+                    kept[index] = call(index)
                 else:
-                    call(index % count)
+                    call(index)
 
         return run
 

@@ -25,12 +25,18 @@ Run = Callable[[int], object]
 _BATCH_MICROSECONDS = 4000
 _MAX_CALLS = 100
 _MAX_HEAD_START_MICROSECONDS = 10_000
-_LONGER_HEAD_STARTS = (3, 9)  # The factors to try in turn when the host is late.
+_HEAD_START_FACTORS = (1, 3, 9)  # Tried in turn while the host is late.
+_PAUSE_SECONDS = (0, 0.01, 0.04)  # Before each batch, tried in turn while the batches disagree.
+_STEADY_SPREAD = 0.03
 _CYCLES_PER_MICROSECOND = 2500  # No GPU's clock is much faster.
 
 
 class ProfilerUnavailableError(Exception):
     """The driver or this build of PyTorch does not allow profiling."""
+
+
+class _LateHostError(Exception):
+    """The GPU always starts before an action is queued: the action waits for the GPU, or fills the driver's queue."""
 
 
 class Timing(NamedTuple):
@@ -67,38 +73,50 @@ def autograd_on_this_thread() -> ContextManager[object]:
 
 
 def gpu_time(run: Run, device: torch.device, method: str, wall: Timing, sets: int) -> Timing:
-    """The device's time alone. Each batch goes through all `sets` of operands a whole number of times."""
+    """The device's time alone. `run` goes on through `sets` of operands from where it last stopped."""
     if device.type != "cuda":
         return wall
-    calls = _calls_per_batch(wall.median, sets)
     batches = _batches(wall.median, device)
-    batch = functools.partial(run, calls)
-    times = None
     if method == "graph":
-        times = _replayed_times(batch, batches)
-    elif method == "queued":
-        times = _queued_times(batch, batches, min(1.5 * calls * wall.median, _MAX_HEAD_START_MICROSECONDS))
-    if times is None:
-        try:
-            method, times = "kernels", [_busy_time(batch) for _ in range(3)]
-        except ProfilerUnavailableError:
-            return wall
-    return _summary([taken / calls for taken in times], calls)._replace(method=method)
+        calls = _calls_per_batch(wall.median, sets)
+        return _steadiest(_replayer(functools.partial(run, calls)), batches, calls, method)
+    # A call may make thousands of launches. The driver's queue holds only so many, and the profiler is slow on each.
+    calls = max(min(int(_BATCH_MICROSECONDS / wall.median), _MAX_CALLS), 1)
+    batch = functools.partial(run, calls)
+    if method == "queued":
+        head_start = min(1.5 * calls * wall.median, _MAX_HEAD_START_MICROSECONDS)
+        with contextlib.suppress(_LateHostError):
+            return _steadiest(functools.partial(_queued_time, batch, head_start), batches, calls, method)
+    try:
+        return _steadiest(functools.partial(_busy_time, batch), 3, calls, "kernels")
+    except ProfilerUnavailableError:
+        return wall
 
 
-def _queued_times(action: Callable[[], object], count: int, head_start: float) -> list[float] | None:
-    """None if the GPU always starts before the action is queued: it waits for the GPU, or fills the driver's queue."""
-    times: list[float] = []
-    for factor in (1, *_LONGER_HEAD_STARTS):
-        while len(times) < count:
-            taken, queued_in_time = _between_events(action, factor * head_start)
-            if not queued_in_time:
-                break
-            times.append(taken)
-    return times if len(times) == count else None
+def _steadiest(time_of_batch: Callable[[], float], batches: int, calls: int, method: str) -> Timing:
+    """Under load a card lowers its clock, by an amount that differs from run to run. Pauses let it recover."""
+    attempts: list[Timing] = []
+    for pause in _PAUSE_SECONDS:
+        times = []
+        for _ in range(batches):
+            time.sleep(pause)
+            times.append(time_of_batch() / calls)
+        attempts.append(_summary(times, calls))
+        if attempts[-1].spread <= _STEADY_SPREAD:
+            break
+    return min(attempts, key=lambda attempt: attempt.spread)._replace(method=method)
 
 
-def _replayed_times(action: Callable[[], object], count: int) -> list[float]:
+def _queued_time(action: Callable[[], object], head_start: float) -> float:
+    for factor in _HEAD_START_FACTORS:
+        taken, queued_in_time = _between_events(action, factor * head_start)
+        if queued_in_time:
+            return taken
+    raise _LateHostError
+
+
+def _replayer(action: Callable[[], object]) -> Callable[[], float]:
+    """Captures `action`. The result rests the GPU for as long as a replay takes, and then times one."""
     # torch.cuda.graph would collect garbage, which takes longer than the timing, and move to a stream of its own,
     # whereas a backward pass runs on the stream of its forward pass. The worker's current stream can be captured.
     graph = torch.cuda.CUDAGraph()
@@ -107,10 +125,9 @@ def _replayed_times(action: Callable[[], object], count: int) -> list[float]:
         action()
     finally:
         graph.capture_end()
-    # The first replay uploads the graph. Under a steady load a card lowers its clock, by an amount that differs from
-    # run to run, so it rests before each of the others.
-    rest = min(_between_events(graph.replay, 0)[0], _MAX_HEAD_START_MICROSECONDS)
-    return [_between_events(graph.replay, max(rest, 500))[0] for _ in range(count)]
+    with_upload = _between_events(graph.replay, 0)[0]
+    rest = min(max(with_upload, 500), _MAX_HEAD_START_MICROSECONDS)
+    return lambda: _between_events(graph.replay, rest)[0]
 
 
 def _eager_batch(run: Run, device: torch.device, calls: int) -> float:
