@@ -17,15 +17,16 @@ Frames frames_of(const View& view) { return {any_floats(view), view.sizes[0] > 1
 
 }  // namespace
 
-FrameShape frame_shape(const char* name, const View& view) {
+FrameShape frame_shape(const char* name, const View& view, int64_t most_pixels) {
   Operand(name, view).floating().rank(4, "[N, C, H, W]");
   const auto& sizes = view.sizes;
   if (sizes[2] > kMaxFrameSide || sizes[3] > kMaxFrameSide) {
     reject(name, " must be at most ", kMaxFrameSide, " pixels high and wide, got shape ", shape_text(view));
   }
-  if (sizes[0] * greater<int64_t>(sizes[2] * sizes[3], 1) > kMaxFramePixels || sizes[1] > kMaxFramePixels) {
-    reject(name, " must have at most 2^30 channels and 2^30 pixels over its batch, got shape ", shape_text(view));
+  if (sizes[0] > most_pixels / greater<int64_t>(sizes[2] * sizes[3], 1)) {
+    reject(name, " must have at most ", most_pixels, " pixels over its batch, got shape ", shape_text(view));
   }
+  if (sizes[1] > kMaxFramePixels) reject(name, " must have at most 2^30 channels, got shape ", shape_text(view));
   return {static_cast<int>(sizes[0]), static_cast<int>(sizes[2]), static_cast<int>(sizes[3])};
 }
 

@@ -19,7 +19,7 @@ struct FrameShape {
 };
 
 // Checks that `view` is a floating-point [N, C, H, W] array within the limits.
-FrameShape frame_shape(const char* name, const View& view);
+FrameShape frame_shape(const char* name, const View& view, int64_t most_pixels = kMaxFramePixels);
 
 // Each frame is contiguous. There may be gaps between them, as in the gradient of one part of a concatenation.
 struct Frames {

@@ -9,6 +9,9 @@ namespace {
 using namespace detail;
 using namespace detail::projection;
 
+// With only two channels, a batch reaches the usual limit while it still fits a GPU's memory.
+constexpr int64_t kMostPixels = INT32_MAX;
+
 void expect_planes(const Operand& operand, int64_t planes, const View& flow) {
   operand.floating().shape({flow.sizes[0], planes, flow.sizes[2], flow.sizes[3]}).on(flow.device);
 }
@@ -16,7 +19,7 @@ void expect_planes(const Operand& operand, int64_t planes, const View& flow) {
 Problem describe(const FlowProjectionInputs& inputs) {
   Operand("flow", inputs.flow).rank(4, "[N, 2, H, W]").shape({kAnySize, 2, kAnySize, kAnySize});
   Problem problem{};
-  problem.shape = frame_shape("flow", inputs.flow);
+  problem.shape = frame_shape("flow", inputs.flow, kMostPixels);
   problem.dtype = accumulator_dtype(inputs.flow.dtype);
   expect_planes(Operand::optional("weight", inputs.weight), 1, inputs.flow);
   return problem;

@@ -147,6 +147,19 @@ TEST_P(FlowProjection, MatchesOnRandomProblems) {
   });
 }
 
+TEST_P(FlowProjection, TakesAsManyPixelsAsAnIntCounts) {
+  const Operand item = output({1, 2, 32, 32});
+  Context context;
+  context.size_only = true;
+  const auto with_batch = [&](int64_t batch) {
+    View flow = item;
+    flow.sizes[0] = batch;
+    return flow_projection({flow, {}}, true, {flow, {}}, context);
+  };
+  EXPECT_GT(with_batch((1 << 21) - 1).workspace_bytes, size_t{16} * INT32_MAX);
+  EXPECT_TRUE(is_rejected(with_batch(1 << 21), "flow must have at most 2147483647 pixels over its batch"));
+}
+
 TEST_P(FlowProjection, NamesTheWrongArgument) {
   const Operand flow = output({1, 2, 4, 5}), plane = output({1, 1, 4, 5});
   EXPECT_TRUE(is_rejected(flow_projection({plane, {}}, false, {flow, {}}, {}), "flow must have shape [any, 2, any"));
