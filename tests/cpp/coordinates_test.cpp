@@ -113,10 +113,14 @@ TEST_P(Coordinates, AGeneratedMapDropsTheSumsBetweenCells) {
 
 TEST_P(Coordinates, APrunedMapKeepsTheOrder) {
   const Array points = to_array({{4, 2}, {0, 7, 0, 5, 1, 3, 0, 1}}, DType::i32, device());
-  const uint8_t keep[] = {1, 0, 2, 1};
-  const OwnedCoordinateMap map(run, {points, {}, {}, {}, Array::from_host(keep, DType::u8, device(), {4})});
-  EXPECT_TRUE(is_close(map.coordinates, {{3, 2}, {0, 7, 1, 3, 0, 1}}));
-  EXPECT_TRUE(is_close(map.inverse, {{4}, {0, -1, 1, 2}}));
+  const uint8_t flags[] = {1, 0, 2, 1};
+  const Array dense = Array::from_host(flags, DType::u8, device(), {4});
+  Draw draw(0);
+  for (const Operand& keep : {Operand(dense), Operand(dense, Layout::shifted, draw)}) {
+    const OwnedCoordinateMap map(run, {points, {}, {}, {}, keep});
+    EXPECT_TRUE(is_close(map.coordinates, {{3, 2}, {0, 7, 1, 3, 0, 1}}));
+    EXPECT_TRUE(is_close(map.inverse, {{4}, {0, -1, 1, 2}}));
+  }
 }
 
 TEST_P(Coordinates, VoxelisesRealPointsButNotTheirBatch) {

@@ -210,7 +210,10 @@ TEST_P(DeformAttn, DiscreteSamplingTakesOnePixel) {
   example.solve(true);
   DeformAttnInputs inputs = inputs_of(example);
   inputs.discrete = true;
-  expect_matches(example, inputs);
+  for (const bool deterministic : {false, true}) {
+    run.context.deterministic = deterministic;
+    expect_matches(example, inputs);
+  }
 }
 
 TEST_P(DeformAttn, SkipsSamplesThatAreNanOrFarAway) {
@@ -232,8 +235,8 @@ TEST_P(DeformAttn, TakesStridedViewsAndLocationsOfAnotherDtype) {
 
 TEST_P(DeformAttn, RepeatsTheValueGradientBitForBitOnRequest) {
   run.context.deterministic = true;
-  for (const int64_t queries : {300, 2100}) {
-    const Example example(2, queries, 2, 32, {4, 4, 4});
+  for (const auto& [queries, channels] : {std::pair{300, 32}, {2100, 32}, {300, 7}}) {
+    const Example example(2, queries, 2, channels, {4, 4, 4});
     const Operand first = output(example.value.sizes), second = output(example.value.sizes);
     for (const Operand& gradient : {first, second}) {
       run(ms_deformable_col2im, inputs_of(example), View{}, keep(input(example.grad_output)),

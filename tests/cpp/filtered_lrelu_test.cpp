@@ -174,6 +174,7 @@ TEST_P(FilteredLrelu, TakesFiltersThatAreNotSeparable) {
 
 TEST_P(FilteredLrelu, TakesOddWidthsAndSteepSlopes) {
   expect_matches_reference({1, 2, 9, 37}, {12}, {12}, {2, 2, 9, 8, 10, 7, false, 1, 0.2, 2});
+  expect_matches_reference({1, 1, 9, 21}, {12}, {12, 12}, {2, 2, 11, 10, 11, 10, false, 1, 0.2, 2});
   expect_matches_reference({1, 1, 9, 14}, {24}, {12}, {4, 2, 9, 8, 9, 8, false, 1, 2.5, 16});
 }
 

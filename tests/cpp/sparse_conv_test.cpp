@@ -64,6 +64,14 @@ class SparseConv : public TargetTest {
     EXPECT_TRUE(is_close(grad_bias, example.grad_bias));
   }
 
+  // The operands are exact in TF32, so allowing it needs no other tolerance.
+  void expect_matches_with_and_without_tf32(const Example& example, const KernelMap& map) {
+    run.context.allow_tf32 = false;
+    expect_matches(example, map);
+    run.context.allow_tf32 = true;
+    if (dtype() == DType::f32 && device().is_cuda()) expect_matches(example, map);
+  }
+
   const Array cube = cube_displacements(3, 3);
 };
 
@@ -81,19 +89,20 @@ TEST_P(SparseConv, WideLayersMatch) {
   const OwnedCoordinateMap fine = random_map(150), coarse = halved(fine);
   const OwnedKernelMap map(run, fine, coarse, cube_displacements(3, 2));
   const Tensor neighbors = neighbors_between(coarse, fine, to_tensor(cube_displacements(3, 2)));
-  for (const Sizes& channels : {Sizes{96, 72}, Sizes{136, 256}}) {
+  for (const Sizes& channels : {Sizes{48, 64}, Sizes{96, 72}, Sizes{136, 256}}) {
     SCOPED_TRACE(testing::PrintToString(channels));
-    expect_matches(Example(neighbors, fine.rows(), channels[0], channels[1]), map);
+    expect_matches_with_and_without_tf32(Example(neighbors, fine.rows(), channels[0], channels[1]), map);
   }
 }
 
-// Enough rows for the widest tiles, and more pairs than a block holds at once. The operands are exact in TF32.
-TEST_P(SparseConv, ManyRowsMatchWithTf32Allowed) {
-  run.context.allow_tf32 = true;
+// Enough rows for the widest tiles, and more pairs than a block holds at once.
+TEST_P(SparseConv, ManyRowsMatch) {
   const OwnedCoordinateMap points(run, {to_array(random_points(9000, 3, 40, 1), DType::i32, device()), {}, {}});
   const OwnedKernelMap map(run, points, points, cube_displacements(3, 1));
   const Tensor neighbors = neighbors_between(points, points, to_tensor(cube_displacements(3, 1)));
-  for (const int64_t channels : {120, 250}) expect_matches(Example(neighbors, points.rows(), 8, channels), map);
+  for (const int64_t channels : {120, 250}) {
+    expect_matches_with_and_without_tf32(Example(neighbors, points.rows(), 8, channels), map);
+  }
 }
 
 TEST_P(SparseConv, FusesAReluAfterAKernelOfManyOffsets) {

@@ -78,6 +78,21 @@ TEST_P(Upfirdn2d, TakesStridedViews) {
   EXPECT_TRUE(is_close(y, reversed_axes(example.y)));
 }
 
+TEST_P(Upfirdn2d, TakesChannelsLast) {
+  Draw draw(0);
+  const auto channels_last = [&](const Operand& operand) {
+    return Operand(operand.dense(), Layout::channels_last, draw);
+  };
+  for (const Resampling& axis : {Resampling{1, 1, 1, 2}, Resampling{2, 1, 2, 1}, Resampling{1, 2, 1, 1}}) {
+    const Upfirdn2dParams params{axis, axis};
+    const Example example({2, 8, 19, 22}, {4, 4}, params);
+    const Operand y = channels_last(output(example.y.sizes));
+    run(upfirdn2d, channels_last(input(example.x)), input(example.filter, DType::f32), params, y);
+    EXPECT_TRUE(is_close(y, example.y));
+    EXPECT_TRUE(y.guards_are_intact());
+  }
+}
+
 TEST_P(Upfirdn2d, MatchesOnRandomProblems) {
   for_each_trial({"strips", "strips,tiles"}, [&](Draw& draw) {
     const Sizes sizes{draw.between(1, 2), draw.one_of({1, 3, 4, 8}), draw.size(24), draw.size(70)};
