@@ -11,7 +11,8 @@ usage() {
 usage: run [BUILD] [STEPS...]
 
 BUILD is one of: $(cd "$here/builds" && echo *)
-STEPS are any of: demo cpp python (the default three), stress, bench, install
+STEPS are any of: demo cpp python (the default three), stress, bench, install,
+and memcheck, racecheck, initcheck or synccheck, which need compute-sanitizer
 
 Needs the Python version that the wheel names, with torch, pytest, pytest-xdist, scikit-image and matplotlib.
 The wheel goes into $here/site/BUILD, and the demo's picture into the current folder.
@@ -43,6 +44,17 @@ step_cpp() {
   done
   return "$status"
 }
+
+# Calls that CUDA refuses are no faults of a kernel, and some tests make them on purpose.
+sanitize() {
+  run_program compute-sanitizer --tool "$1" --error-exitcode 1 --report-api-errors no \
+    "$here/bin/fatops_tests" --gtest_filter="${GTEST_FILTER:-Gpu/*}"
+}
+
+step_memcheck() { sanitize memcheck; }
+step_racecheck() { sanitize racecheck; }
+step_initcheck() { sanitize initcheck; }
+step_synccheck() { sanitize synccheck; }
 
 step_python() { (cd "$here" && "$python" -m pytest --quiet --numprocesses auto --maxprocesses 8); }
 
