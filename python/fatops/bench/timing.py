@@ -28,6 +28,8 @@ _MAX_HEAD_START_MICROSECONDS = 10_000
 _HEAD_START_FACTORS = (1, 3, 9)  # Tried in turn while the host is late.
 _PAUSE_SECONDS = (0, 0.01, 0.04)  # Before each batch, tried in turn while the batches disagree.
 _STEADY_SPREAD = 0.03
+_HEAVY_CALL_MICROSECONDS = 200
+_RECOVERY_SECONDS = 0.06  # An H100's clock stays low for some 40 ms after a heavy load.
 _CYCLES_PER_MICROSECOND = 2500  # No GPU's clock is much faster.
 
 
@@ -76,6 +78,8 @@ def gpu_time(run: Run, device: torch.device, method: str, wall: Timing, sets: in
     """The device's time alone. `run` goes on through `sets` of operands from where it last stopped."""
     if device.type != "cuda":
         return wall
+    if wall.median > _HEAVY_CALL_MICROSECONDS:
+        time.sleep(_RECOVERY_SECONDS)  # From the calls that gave `wall`.
     batches = _batches(wall.median, device)
     if method == "graph":
         calls = _calls_per_batch(wall.median, sets)
@@ -180,7 +184,7 @@ def _calls_per_batch(microseconds: float, multiple: int) -> int:
 
 def _batches(microseconds: float, device: torch.device) -> int:
     # A GPU repeats itself better than a CPU does, so its long calls need fewer batches.
-    return 3 if microseconds > (2000 if device.type == "cuda" else 30_000) else 7
+    return 3 if microseconds > (5000 if device.type == "cuda" else 30_000) else 7
 
 
 def _summary(batches: Sequence[float], calls: int) -> Timing:
