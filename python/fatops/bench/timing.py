@@ -28,7 +28,7 @@ _MAX_HEAD_START_MICROSECONDS = 10_000
 _HEAD_START_FACTORS = (1, 3, 9)  # Tried in turn while the host is late.
 _PAUSE_SECONDS = (0, 0.01, 0.04)  # Before each batch, tried in turn while the batches disagree.
 _STEADY_SPREAD = 0.03
-_HEAVY_CALL_MICROSECONDS = 200
+_HEAVY_CALL_MICROSECONDS = 2000  # Shorter calls repeat within 5% without a rest.
 _RECOVERY_SECONDS = 0.06  # An H100's clock stays low for some 40 ms after a heavy load.
 _CYCLES_PER_MICROSECOND = 2500  # No GPU's clock is much faster.
 
