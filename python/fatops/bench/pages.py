@@ -47,8 +47,9 @@ _COLUMNS = [
     ),
     (
         "share",
-        "The floor over the time of fatops. It can pass 100% where the data fits in a cache, and in the backward "
-        "pass of `bias_act`, whose floor counts three arrays.",
+        "The floor over the time of fatops. It can pass 100% where the data fits in a cache; in the backward "
+        "pass of `bias_act`, whose floor counts three arrays; and in fp32 sparse convolution, which uses tensor cores "
+        "while the fp32 matrix product does not.",
     ),
     (
         "extra MB",
