@@ -37,12 +37,13 @@ class _OnFrames(Workload):
     rotates_outputs = True
     ours: Callable[..., Tensor]
     plain: Callable[..., Tensor]
+    plain_method = "queued"
     options: dict[str, Any]
 
     def implementations(self) -> list[Implementation]:
         return [
             Implementation(OURS, lambda *operands: self.ours(*operands, **self.options), "graph"),
-            Implementation(PLAIN, self.reference, "queued"),
+            Implementation(PLAIN, self.reference, self.plain_method),
         ]
 
     def reference(self, *operands: Tensor) -> Tensor:
@@ -95,6 +96,7 @@ class FilterInterpolation(_OnFrames):
 
 class Correlation(_OnFrames):
     differentiable = (0, 1)
+    plain_method = "graph"
 
     def __init__(self, case: Case, device: torch.device) -> None:
         super().__init__(case, device)

@@ -65,11 +65,11 @@ METHOD: list[Block] = [
     "forward pass is that of training. The backward pass is timed alone and gives every gradient.",
     Table(("column", "meaning"), _COLUMNS),
     "On a GPU, fatops is timed by replaying a CUDA graph of many calls, with a rest as long before each replay, and so "
-    "is the plain form of deformable attention. The other plain forms are queued while the GPU is kept busy. Building "
-    "a map waits for the GPU, as some plain forms do, so there the GPU time is that in which PyTorch's profiler sees a "
-    "kernel running; the wall time is what a program sees. The card rests for 60 ms before calls of over 2 ms are "
-    "timed, so that its clock recovers. A GPU time whose spread is above 3% is taken up to twice more, with pauses "
-    "between the batches, and the one with the least spread is kept.",
+    "are the plain forms of bilinear deformable attention, sparse convolution and correlation. The other plain forms "
+    "are queued while the GPU is kept busy. Building a map waits for the GPU, so there the GPU time is that in which "
+    "PyTorch's profiler sees a kernel running; the wall time is what a program sees. The card rests for 60 ms before "
+    "calls of over 2 ms are timed, so that its clock recovers. A GPU time whose spread is above 3% is taken up to "
+    "twice more, with pauses between the batches, and the one with the least spread is kept.",
     "Deformable attention rotates through 2 to 48 sets of inputs. Only its value is in the case's dtype: locations and "
     "weights stay fp32, and the plain form runs under autocast. Local cases sample around each query's own pixel with "
     "a deviation of 2 pixels, and the others uniformly. `bias_act` and `upfirdn2d` rotate their outputs too, at "

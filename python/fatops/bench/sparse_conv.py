@@ -92,7 +92,7 @@ class SparseConv(_OnCloud):
     def implementations(self) -> list[Implementation]:
         found = [Implementation(OURS, lambda features, weight: fatops.sparse_conv(features, weight, self.map), "graph")]
         if self.case.dtype == "fp32":  # In 16 bits the plain form rounds after every offset.
-            found.append(Implementation(PLAIN, self._plain, "queued"))
+            found.append(Implementation(PLAIN, self._plain, "graph"))
             if self.stride == 1 and self.kernel > 1:
                 found += peers.sparse_conv(self.coordinates, self.kernel)
         return found

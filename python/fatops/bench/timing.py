@@ -4,6 +4,7 @@ There are three ways to take a GPU time, the first two with CUDA events:
 
 - "graph" replays a CUDA graph of the calls, so that no launch cost is counted.
 - "queued" queues the calls while the GPU is kept busy, which hides the host without the risk of a failed capture.
+  It counts about a microsecond between kernels, which differs between processes, so it does not suit many short ones.
 - "kernels" is the time in which the profiler saw the GPU at work, for calls that wait for the GPU themselves. It
   also replaces "queued" where the host cannot get ahead, since the events would then count the GPU's idle time.
 """
