@@ -37,8 +37,8 @@ def read_flags(build: Path) -> dict[Path, list[str]]:
         elif source not in flags or SKIPPED_DEFINITIONS.isdisjoint(words):
             flags[source] = [word for word in words[1 : words.index("-o")] if word != "-Werror"]
     # A build with CUDA leaves out the file that stands in for it.
-    runtime = ROOT / "ops" / "runtime"
-    flags.setdefault(runtime / "no_gpu.cpp", flags[runtime / "memory.cpp"])
+    core = ROOT / "ops" / "core"
+    flags.setdefault(core / "no_gpu.cpp", flags[core / "memory.cpp"])
     return flags
 
 

@@ -15,8 +15,11 @@ enum class Operator : int32_t {
   filtered_lrelu,
   flow_projection,
   filter_interpolation,
-  correlation
+  correlation,
 };
+
+/// The number of operator families.
+constexpr int32_t kOperatorCount = 8;
 
 /// One compiled form of the kernels.
 struct Image {

@@ -15,8 +15,8 @@ constexpr int kScanThreads = 1024;
 __global__ void __launch_bounds__(kScanThreads)
     scan_kernel(uint32_t* values, int64_t length, uint32_t* totals, uint32_t most) {
   __shared__ BlockSum<kScanThreads> block_sum;
-  await_previous_kernel();
-  release_next_kernel();
+  pdl_wait();
+  pdl_launch_dependents();
   uint32_t* row = values + blockIdx.x * length;
   uint32_t carried = 0;
   for (int64_t first = 0; first < length; first += kScanThreads) {
@@ -70,7 +70,7 @@ struct BuildTables {
 // Also empties the hash table.
 __global__ void make_points_kernel(BuildProblem problem, const BuildScratch scratch,
                                    const FATOPS_GRID_CONSTANT Parcel parcel, const BuildTables at) {
-  release_next_kernel();
+  pdl_launch_dependents();
   const int64_t* tables = unpack(parcel);
   problem.cell = at.cell < 0 ? nullptr : tables + at.cell;
   problem.displacements = at.displacements < 0 ? nullptr : tables + at.displacements;
@@ -87,8 +87,8 @@ __global__ void make_points_kernel(BuildProblem problem, const BuildScratch scra
 }
 
 __global__ void insert_kernel(const BuildProblem problem, const BuildScratch scratch) {
-  await_previous_kernel();
-  release_next_kernel();
+  pdl_wait();
+  pdl_launch_dependents();
   const int64_t point = global_thread();
   if (point >= problem.points) return;
   const uint32_t state = scratch.slots[point];
@@ -99,8 +99,8 @@ __global__ void insert_kernel(const BuildProblem problem, const BuildScratch scr
 
 __global__ void __launch_bounds__(kThreads) mark_firsts_kernel(const BuildProblem problem, const BuildScratch scratch) {
   __shared__ BlockSum<kThreads> block_sum;
-  await_previous_kernel();
-  release_next_kernel();
+  pdl_wait();
+  pdl_launch_dependents();
   const int64_t point = global_thread();
   const uint32_t slot = point < problem.points ? scratch.slots[point] : kEmpty;
   const uint32_t first = slot == kEmpty ? kEmpty : problem.table.row_of(problem.table.slots[slot]);
@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(kThreads) mark_firsts_kernel(const BuildProble
 
 // Writes the rows, and turns the table's point numbers into row numbers.
 __global__ void compact_kernel(const BuildProblem problem, const BuildScratch scratch) {
-  await_previous_kernel();
+  pdl_wait();
   const int64_t point = global_thread();
   if (point >= problem.points) return;
   const uint32_t first = scratch.firsts[point];
@@ -134,7 +134,7 @@ constexpr int kSearchRounds = 4;  // They share the cost of unpacking.
 template <int Columns>
 __global__ void search_kernel(SearchProblem problem, const FATOPS_GRID_CONSTANT Parcel parcel, int lane_bits,
                               uint32_t* ranks, int32_t* rows) {
-  release_next_kernel();
+  pdl_launch_dependents();
   if constexpr (Columns > 0) problem.columns = Columns;
   problem.displacements = unpack(parcel);
   const int lanes = 1 << lane_bits;
@@ -173,7 +173,7 @@ __global__ void __launch_bounds__(kThreads)
   const unsigned chunk = blockIdx.x % chunks;
   const auto first_offset = static_cast<int>(blockIdx.x / chunks * kWarpSize);
   const int64_t first_row = int64_t{chunk} * kChunkRows;
-  if (!Write) release_next_kernel();
+  if (!Write) pdl_launch_dependents();
 #pragma unroll
   for (int round = 0; round < kChunkRows / kWarps; ++round) {
     const int row = round * kWarps + block_warp(), offset = first_offset + warp_lane();
@@ -181,7 +181,7 @@ __global__ void __launch_bounds__(kThreads)
     neighbors[row][warp_lane()] = exists ? __ldg(problem.neighbors + (first_row + row) * problem.volume + offset) : -1;
   }
   __syncthreads();
-  if (Write) await_previous_kernel();
+  if (Write) pdl_wait();
   for (int column = block_warp(); column < min(problem.volume - first_offset, kWarpSize); column += kWarps) {
     uint32_t& start = positions[int64_t{first_offset + column} * chunks + chunk];
     uint32_t position = Write ? start : 0;
@@ -217,11 +217,11 @@ BuildResult build_cuda(const BuildProblem& problem, Call& call) {
                              call.scratch<Totals>(1)};
   if (!call.start("hash table")) return {};
   launch(call, make_points_kernel, grid, problem, scratch, tables.send(call), at);
-  launch(call, insert_kernel, grid.overlapping(), problem, scratch);
-  launch(call, mark_firsts_kernel, grid.overlapping(), problem, scratch);
-  launch(call, scan_kernel, Grid{1, kScanThreads}.overlapping(), scratch.block_starts, grid.blocks,
-         &scratch.totals->rows, kEmpty);
-  launch(call, compact_kernel, grid.overlapping(), problem, scratch);
+  launch(call, insert_kernel, grid.with_pdl(), problem, scratch);
+  launch(call, mark_firsts_kernel, grid.with_pdl(), problem, scratch);
+  launch(call, scan_kernel, Grid{1, kScanThreads}.with_pdl(), scratch.block_starts, grid.blocks, &scratch.totals->rows,
+         kEmpty);
+  launch(call, compact_kernel, grid.with_pdl(), problem, scratch);
   Totals totals{};
   gpu_copy(&totals, scratch.totals, sizeof(totals), call.stream());
   return {totals.rows, totals.first_bad_point == kEmpty ? -1 : int64_t{totals.first_bad_point}};
@@ -254,9 +254,9 @@ void list_pairs_cuda(const PairProblem& problem, Call& call) {
   if (!call.start("lists")) return;
   const Grid grid{int64_t{chunks} * ceil_div(problem.volume, kWarpSize), kThreads};
   launch(call, pairs_kernel<false>, grid, problem, chunks, positions);
-  launch(call, scan_kernel, Grid{problem.volume, kScanThreads}.overlapping(), positions, chunks,
+  launch(call, scan_kernel, Grid{problem.volume, kScanThreads}.with_pdl(), positions, chunks,
          reinterpret_cast<uint32_t*>(problem.counts), lesser(problem.capacity, kMaxPoints));
-  launch(call, pairs_kernel<true>, grid.overlapping(), problem, chunks, positions);
+  launch(call, pairs_kernel<true>, grid.with_pdl(), problem, chunks, positions);
 }
 
 }  // namespace fatops::detail::coordinates

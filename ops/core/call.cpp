@@ -89,9 +89,9 @@ bool Call::start(const char* variant) {
 void Call::log(const char* variant) const {
   static std::mutex mutex;
   static std::set<std::string> seen;
-  const std::string line =
-      text("fatops: ", function_, " ", subject_.dtype, " ", shape_text(subject_), " on ", subject_.device, ": image ",
-           gpu_ != nullptr ? gpu_->image.name : isa_name(chosen_isa().isa), ", variant ", variant, "\n");
+  const std::string line = text(
+      "fatops: ", function_, " ", subject_.dtype, " ", shape_text(subject_), " on ", subject_.device, ": image ",
+      gpu_ != nullptr ? gpu_->image.name : isa_name(chosen_isa().isa), ", variant ", variant, refusals_.text(), "\n");
   const std::scoped_lock lock(mutex);
   if (seen.insert(line).second) std::fputs(line.c_str(), stderr);
 }

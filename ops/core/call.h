@@ -4,12 +4,12 @@
 #include <utility>
 #include <vector>
 
+#include "base/error.h"
 #include "core/cpu_isa.h"
-#include "core/error.h"
+#include "core/gpu.h"
 #include "core/numeric.h"
 #include "core/variants.h"
 #include "fatops/image.h"
-#include "runtime/gpu.h"
 
 namespace fatops::detail {
 
@@ -36,6 +36,9 @@ class Call {
   View output(const View& view, DType dtype);
   View input(const View& view) { return input(view, view.dtype); }
   View output(const View& view) { return output(view, view.dtype); }
+
+  // Where the launcher's plan notes the variants that it passes over.
+  FATOPS_HOST_INLINE Refusals& refusals() { return refusals_; }
 
   // `variant` names the kernels that the launcher has chosen.
   [[nodiscard]] bool start(const char* variant);
@@ -74,6 +77,7 @@ class Call {
   int threads_ = 1;
   int64_t reserved_ = 0;
   bool started_ = false;
+  Refusals refusals_;
   Transfers inputs_;
   Transfers outputs_;
 };

@@ -4,7 +4,7 @@
 #include <initializer_list>
 #include <string>
 
-#include "core/error.h"
+#include "base/error.h"
 
 namespace fatops::detail {
 

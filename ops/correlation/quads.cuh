@@ -1,12 +1,13 @@
 // The fast path, for displacements that are one or two pixels apart.
 #pragma once
 
+#include "correlation/plan.h"
 #include "correlation/problem.h"
 
 namespace fatops::detail::cost_volume {
 
 inline bool suits_quads(const Problem& problem) {
-  if (!is_allowed(Variant::quads)) return false;
+  if (kQuadsVariant.is_skipped()) return false;
   return problem.step == 1 ? problem.dtype != DType::f64 : problem.step == 2 && problem.dtype == DType::f32;
 }
 

@@ -6,6 +6,7 @@
 #include <cub/block/block_scan.cuh>
 
 #include "deform_attn/backward.cuh"
+#include "deform_attn/plan.h"
 
 namespace fatops::detail::deform_attn {
 namespace {
@@ -249,7 +250,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 }  // namespace
 
 bool suits_backward_by_cell(const Problem& problem) {
-  return is_allowed(Variant::by_cell) && problem.dtype != DType::f64 && problem.channels % kChannels == 0 &&
+  return !kByCellVariant.is_skipped() && problem.dtype != DType::f64 && problem.channels % kChannels == 0 &&
          problem.channels <= kWarpSize * kChannels &&
          int64_t{problem.queries} * most_points_of_a_level(problem) <= INT32_MAX;
 }

@@ -5,6 +5,7 @@
 // It has a multiprocessor to itself, whose L1 cache then holds that head's `grad_output`.
 #include "core/cuda/divisor.cuh"
 #include "deform_attn/backward.cuh"
+#include "deform_attn/plan.h"
 
 namespace fatops::detail::deform_attn {
 namespace {
@@ -270,7 +271,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       owner.sum_lists<T>(first_pass, levels == 0);
     }
   }
-  await_previous_kernel();
+  pdl_wait();
 }
 
 // The number of ranges for each plane that ends soonest, given that every range reads all of a level's samples.
@@ -290,7 +291,7 @@ int64_t ranges_for(int64_t planes, double work, double work_to_start, const Gpu&
 }  // namespace
 
 bool suits_value_gradient_by_owner(const Problem& problem, const Call& call) {
-  return is_allowed(Variant::by_owner) && problem.dtype != DType::f64 && problem.channels % kChannels == 0 &&
+  return !kByOwnerVariant.is_skipped() && problem.dtype != DType::f64 && problem.channels % kChannels == 0 &&
          level_samples(problem) <= kMaxLevelSamples &&
          shared_bytes(problem, call.deterministic()) + int64_t{sizeof(LevelTable)} <= call.gpu().shared_bytes_per_block;
 }
@@ -311,7 +312,7 @@ void value_gradient_by_owner(const Problem& problem, const Backward& backward, c
   with_single_precision_type(problem.dtype, [&](auto type) {
     const Grid grid{planes * ranges, kThreads, static_cast<size_t>(shared_bytes(problem, plan.ordered))};
     // It needs nothing of the samples' gradients, whose kernel is then the one before it.
-    launch(call, by_owner_kernel<typename decltype(type)::Type>, grid.overlapping(backward.wants_samples()), problem,
+    launch(call, by_owner_kernel<typename decltype(type)::Type>, grid.with_pdl(backward.wants_samples()), problem,
            backward, plan);
   });
 }

@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(ItemGrid::kMaxThreads, ItemGrid::kBlocksPerSm<
         for (int sample = 0; sample < count; sample += kInFlight * groups) {
           work.take_samples(state, first_entry + sample + (lane >> grid.group_bits), groups, group_lanes);
         }
-        await_previous_kernel();
+        pdl_wait();
         if (backward.sums != nullptr && work.owns_channels) {
           const Pixels sums(problem, static_cast<Real*>(backward.sums), item.image, id.head, channel);
 #pragma unroll 1
@@ -109,7 +109,7 @@ __global__ void __launch_bounds__(ItemGrid::kMaxThreads, ItemGrid::kBlocksPerSm<
       }
     }
   }
-  await_previous_kernel();
+  pdl_wait();
 }
 
 }  // namespace
@@ -120,8 +120,8 @@ void backward_by_query(const Problem& problem, const Backward& backward, const C
     const ItemGrid grid(problem, width, call.gpu());
     const size_t shared_bytes = grid.threads / kWarpSize * sizeof(WarpState<Accumulator<T>>);
     launch(call, by_query_kernel<T, width>,
-           Grid{grid.blocks(problem), grid.threads, shared_bytes}.overlapping(backward.sums != nullptr), problem,
-           backward, grid);
+           Grid{grid.blocks(problem), grid.threads, shared_bytes}.with_pdl(backward.sums != nullptr), problem, backward,
+           grid);
   });
 }
 

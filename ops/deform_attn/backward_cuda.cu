@@ -31,7 +31,7 @@ __global__ void reference_kernel(const FATOPS_GRID_CONSTANT Problem problem, con
 
 // Unlike a memset, it lets the next kernel locate its samples meanwhile.
 __global__ void zero_kernel(uint32_t* words, int64_t count) {
-  release_next_kernel();
+  pdl_launch_dependents();
   for (int64_t first = 4 * global_thread(); first < count; first += int64_t{4} * gridDim.x * kThreads) {
     if (first + 4 <= count) {
       Pack<uint32_t, 4>{}.store(words + first);

@@ -1,5 +1,6 @@
 // Each multiprocessor has one large block, which takes a run of one head's items at a time. So all that its L1 cache
 // holds is the pixels that this run samples: a compact patch in an encoder, and the coarse levels anywhere.
+#include "deform_attn/plan.h"
 #include "deform_attn/usual_heads.cuh"
 
 #include "core/cuda/divisor.cuh"
@@ -248,7 +249,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   using L = Lanes<T>;
   __shared__ LevelTable table;
   const Walker<T, Plain> walker(problem, plan, table);
-  release_next_kernel();
+  pdl_launch_dependents();
   walker.for_each_item([&](const Item& item) {
     const auto softmax = [&] {
       return Plain ? Softmax<float>{} : backward.softmax<float>(problem, {item.query, item.head, 0, 0});
@@ -294,7 +295,7 @@ void with_plan(const Problem& problem, const Call& call, const Body& body) {
 bool has_usual_heads(const Problem& problem) {
   const int64_t vectors =
       problem.batch * problem.heads * (int64_t{greater(problem.pixels, problem.queries)} * Lanes<float>::kGroup);
-  return is_allowed(Variant::usual_heads) && problem.channels == kChannels && problem.dtype != DType::f64 &&
+  return !kUsualHeadsVariant.is_skipped() && problem.channels == kChannels && problem.dtype != DType::f64 &&
          (problem.dtype == DType::f32 || problem.heads % 2 == 0) && problem.items() > 0 && problem.pixels > 0 &&
          problem.points > 0 && vectors <= INT32_MAX && problem.items() * problem.points <= INT32_MAX;
 }

@@ -9,6 +9,7 @@
 
 #include "core/cuda/packs.cuh"
 #include "core/cuda/tiling.cuh"
+#include "filter_interpolation/plan.h"
 #include "filter_interpolation/problem.h"
 
 namespace fatops::detail::interpolation {
@@ -29,7 +30,7 @@ constexpr int kZeroSlot = kSlots - 1;
 
 // Whether the channels are enough to pay for finding the window, and the bytes of a group fit an int.
 inline bool suits_windows(const Problem& problem) {
-  return is_allowed(Variant::windows) && problem.size == kUsualSize && problem.dtype != DType::f64 &&
+  return !kWindowsVariant.is_skipped() && problem.size == kUsualSize && problem.dtype != DType::f64 &&
          problem.channels >= 2 * kGroup && problem.shape.area() * size_of(problem.dtype) * kGroup <= INT_MAX;
 }
 

@@ -1,6 +1,7 @@
 // The choice of a kernel, and the sums for the bias gradient.
 #include "core/cuda/marker.cuh"
 #include "filtered_lrelu/kernels.cuh"
+#include "filtered_lrelu/plan.h"
 
 namespace fatops::detail {
 
@@ -40,8 +41,8 @@ void clear_spare_pieces(const Problem& problem, const Call& call) {
 }
 
 void filter_cuda(const Problem& problem, const Sides& sides, Call& call) {
-  if (is_allowed(Variant::tensor_cores) && filter_on_tensor_cores(problem, sides, call)) return;
-  if (is_allowed(Variant::strips) && filter_by_strips(problem, sides, call)) return;
+  if (!kLreluTensorCoresVariant.is_skipped() && filter_on_tensor_cores(problem, sides, call)) return;
+  if (!kLreluStripsVariant.is_skipped() && filter_by_strips(problem, sides, call)) return;
   filter_in_general(problem, call);
 }
 

@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(kTensorThreads, kBlocksPerSm<Arithmetic>)
     using T = Element<Arithmetic>;
     __shared__ float of_warp[kTensorWarps][kRun * 4][kWarpSize];
     const Piece piece(problem, piece_sums, kSide, kSide);
-    if (piece.length == 0) return await_previous_kernel();
+    if (piece.length == 0) return pdl_wait();
 
     float sums[kRun / 2][kRun * 4] = {};
     int2 next = piece.pair_at(problem, block_thread());
@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(kTensorThreads, kBlocksPerSm<Arithmetic>)
           partials[(int64_t{piece.index} * problem.in_channels + row) * problem.out_channels + column] = sum;
       }
     }
-    await_previous_kernel();
+    pdl_wait();
   }
 }
 
@@ -121,7 +121,7 @@ WeightTiles narrow_weight_tiles(const WeightProblem& problem, const Call& call) 
   with_arithmetic(problem.dtype, call, [&](auto type) {
     using Arithmetic = typename decltype(type)::Type;
     const auto run = [](const WeightProblem& weight, const PieceSums& sums, int64_t blocks, const Call& on) {
-      launch(on, narrow_weight_kernel<Arithmetic>, Grid{blocks, kTensorThreads}.overlapping(), weight, sums);
+      launch(on, narrow_weight_kernel<Arithmetic>, Grid{blocks, kTensorThreads}.with_pdl(), weight, sums);
     };
     tiles = {kSide, kSide, kBlocksPerSm<Arithmetic>, run};
   });

@@ -21,8 +21,8 @@ struct Piece {
     index = static_cast<int>(blockIdx.x / tiles);
     first_row = static_cast<int>(blockIdx.x % tiles / across * rows);
     first_column = static_cast<int>(blockIdx.x % across * columns);
-    if (!sums.starts_are_ready) await_previous_kernel();
-    release_next_kernel();
+    if (!sums.starts_are_ready) pdl_wait();
+    pdl_launch_dependents();
     // The offset is the last whose first piece is not after this one. A warp searches 32 ways at a time.
     int offset = 0, start = 0, step = 1;
     while (step * kWarpSize <= problem.volume) step *= kWarpSize;

@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(kThreads) gather_kernel(const GatherProblem pr
 
 void convolve_cuda(const Problem& problem, Call& call) {
   const WeightGradient weight_gradient(problem.weight, call);
-  Chain chain;
+  PdlChain chain;
   if (const TensorGather tensor = plan_tensor_gather(problem, call); tensor.variant != nullptr) {
     if (!call.start(tensor.variant)) return;
     weight_gradient.cut(call, chain);

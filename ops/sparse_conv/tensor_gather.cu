@@ -198,8 +198,8 @@ __global__ void __launch_bounds__(kTensorThreads, blocks_per_sm(Columns))
     const bool is_spare = item < parts.spare;
     TilePart part{parts.tiles - 1 - (item - parts.spare)};
     const auto find_part = [&] {
-      await_previous_kernel();
-      release_next_kernel();
+      pdl_wait();
+      pdl_launch_dependents();
       if (parts.spare > 0) part = table.finder.find(parts, is_spare ? item : -1, part.tile);
     };
     if (is_spare) find_part();
@@ -262,12 +262,13 @@ __global__ void __launch_bounds__(kTensorThreads)
     } else {
       work.weight.copy<T>((block - work.source_blocks) * kTensorWarps + block_warp());
     }
-    await_previous_kernel();
+    pdl_wait();
   }
 }
 
 template <typename T>
-void prepare(const GatherProblem& problem, const TileParts& parts, Preparation work, Chain& chain, const Call& call) {
+void prepare(const GatherProblem& problem, const TileParts& parts, Preparation work, PdlChain& chain,
+             const Call& call) {
   work.tile_blocks = parts.spare > 0 ? round_up(parts.tiles, 4) : 0;
   work.source_blocks = ceil_div(work.source.warps<T>(), kTensorWarps);
   const int64_t blocks = ceil_div(work.weight.warps<T>(), kTensorWarps) + work.tile_blocks + work.source_blocks;
@@ -275,7 +276,7 @@ void prepare(const GatherProblem& problem, const TileParts& parts, Preparation w
 }
 
 template <typename Arithmetic, int Columns>
-void launch_tiles(const GatherProblem& problem, const TileParts& parts, Chain& chain, const Call& call) {
+void launch_tiles(const GatherProblem& problem, const TileParts& parts, PdlChain& chain, const Call& call) {
   const int table_bytes = TileTable<Columns>::bytes(problem.volume);
   const int64_t blocks = int64_t{parts.tiles + parts.spare} * ceil_div(problem.columns, Columns);
   // A third narrow block hides more than a third stage does, unless one tile's latency sets the time.
@@ -345,7 +346,7 @@ TensorGather plan_tensor_gather(const Problem& problem, Call& call) {
                                                            : "implicit GEMM, mma";
     const TileParts parts = plan_parts<Arithmetic>(gather, columns, call);
     const Preparation preparation{source, weight, static_cast<unsigned>(ceil_div(gather.columns, columns))};
-    plan.run = [=, &call](Chain& chain) {
+    plan.run = [=, &call](PdlChain& chain) {
       prepare<T>(gather, parts, preparation, chain, call);
       if (columns == 32) return launch_tiles<Arithmetic, 32>(gather, parts, chain, call);
       if (columns == 64) return launch_tiles<Arithmetic, 64>(gather, parts, chain, call);

@@ -9,8 +9,8 @@
 namespace fatops::detail::convolution {
 
 struct TensorGather {
-  const char* variant = nullptr;    // Null if these kernels do not take the problem.
-  std::function<void(Chain&)> run;  // Its last kernel releases the next only once all before it have ended.
+  const char* variant = nullptr;       // Null if these kernels do not take the problem.
+  std::function<void(PdlChain&)> run;  // Its last kernel releases the next only once all before it have ended.
 };
 
 // Reserves workspace.

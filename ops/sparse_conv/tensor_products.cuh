@@ -7,6 +7,7 @@
 
 #include "core/cuda/packs.cuh"
 #include "core/cuda/warpgroup_ptx.cuh"
+#include "sparse_conv/plan.h"
 
 namespace fatops::detail::convolution {
 
@@ -279,7 +280,7 @@ bool with_arithmetic(DType dtype, const Call& call, const Body& body) {
   const int arch = call.gpu().image.arch;
   // The other cards' TF32 is no faster than their fp32, so two products would be slower than one.
   const bool splits = arch == 80 || arch == 90 || arch / 10 == 10;
-  if (arch < kTensorArch || !is_allowed(Variant::tensor_cores)) return false;
+  if (arch < kTensorArch || kSparseTensorCoresVariant.is_skipped()) return false;
   if (dtype == DType::f16) return body(Tag<Half>{}), true;
   if (dtype == DType::bf16) return body(Tag<BFloat16>{}), true;
   if (dtype == DType::f32 && call.allows_tf32()) return body(Tag<Tf32>{}), true;

@@ -14,7 +14,7 @@ constexpr int kSumThreads = 256;
 // Only the GPU knows the lists' lengths, so it cuts them. `starts` [volume + 1] gets each offset's first piece, and
 // then the number of pieces, which is at most `pieces`. One warp.
 __global__ void cut_kernel(const WeightProblem problem, int pieces, int* starts) {
-  release_next_kernel();
+  pdl_launch_dependents();
   int64_t total = 0;
   for (int offset = warp_lane(); offset < problem.volume; offset += kWarpSize) total += problem.count(offset);
   const int64_t even = ceil_div<int64_t>(sum_over_lanes(total), pieces - problem.volume);
@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kSumThreads) sum_rows_kernel(const AnyFloats f
                                                                const int* starts, int groups, const AnyFloats to) {
   constexpr int kInFlight = 8;
   __shared__ Real sums[kSumThreads];
-  await_previous_kernel();
+  pdl_wait();
   const unsigned across = ceil_div(width, columns);
   const unsigned group = blockIdx.x / across;
   const int column = static_cast<int>(blockIdx.x % across) * columns + block_thread() % columns;
@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(kSumThreads) sum_rows_kernel(const AnyFloats f
   to.store(int64_t{group} * width + column, sum);
 }
 
-void sum_rows(const Call& call, Chain& chain, AnyFloats from, int rows, int width, const int* starts, int groups,
+void sum_rows(const Call& call, PdlChain& chain, AnyFloats from, int rows, int width, const int* starts, int groups,
               AnyFloats to) {
   const int columns = width >= 16384  ? kSumThreads
                       : width >= 4096 ? 4 * kWarpSize
@@ -145,11 +145,11 @@ WeightGradient::WeightGradient(const WeightProblem& problem, Call& call) : probl
   piece_starts_ = call.scratch<int>(problem.volume + 1);
 }
 
-void WeightGradient::cut(const Call& call, Chain& chain) const {
+void WeightGradient::cut(const Call& call, PdlChain& chain) const {
   if (problem_.grad_weight) launch(call, cut_kernel, chain.next({1, kWarpSize}), problem_, pieces_, piece_starts_);
 }
 
-void WeightGradient::run(const Call& call, Chain& chain, bool follows_gather) const {
+void WeightGradient::run(const Call& call, PdlChain& chain, bool follows_gather) const {
   const DType sum_dtype = accumulator_dtype(problem_.dtype);
   if (problem_.grad_weight) {
     tiles_.run(problem_, {pieces_, piece_starts_, partials_, follows_gather}, pieces_ * tiles_.count(problem_), call);

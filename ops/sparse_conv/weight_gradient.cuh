@@ -11,8 +11,8 @@ class WeightGradient {
 
   // `cut` must be the first of the chain. The features' gradient may come between the two, and the pieces then fill the
   // multiprocessors that its last tiles leave idle.
-  void cut(const Call& call, Chain& chain) const;
-  void run(const Call& call, Chain& chain, bool follows_gather) const;
+  void cut(const Call& call, PdlChain& chain) const;
+  void run(const Call& call, PdlChain& chain, bool follows_gather) const;
 
  private:
   const WeightProblem& problem_;

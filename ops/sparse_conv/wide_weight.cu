@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kTensorThreads, WeightTile<Columns>::kBlocksPe
     constexpr int kBatch = sizeof(typename Tile::Pairs) / sizeof(int2);
     auto& pairs = ring.other<typename Tile::Pairs>();
     const Piece piece(problem, sums, Tile::kRows, Columns);
-    if (piece.length == 0) return await_previous_kernel();
+    if (piece.length == 0) return pdl_wait();
     auto* partials = static_cast<float*>(sums.partials);
 
     Product product;
@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kTensorThreads, WeightTile<Columns>::kBlocksPe
           reinterpret_cast<float2*>(to)[ptrdiff_t{4} * block] = make_float2(pair[0], pair[1]);
       }
     }
-    await_previous_kernel();
+    pdl_wait();
   }
 }
 
@@ -82,7 +82,7 @@ WeightTiles tiles_of() {
     constexpr int kPairBytes = sizeof(typename Tile::Pairs);
     const Ring ring((Tile::kRows + Columns) * kLineBytes, kPairBytes, Tile::kBlocksPerSm, call.gpu());
     launch(call, wide_weight_kernel<Arithmetic, Columns>,
-           Grid{blocks, kTensorThreads, ring.shared_bytes(kPairBytes)}.overlapping(), problem, ring, sums);
+           Grid{blocks, kTensorThreads, ring.shared_bytes(kPairBytes)}.with_pdl(), problem, ring, sums);
   };
   return {Tile::kRows, Columns, Tile::kBlocksPerSm, run};
 }

@@ -1,6 +1,7 @@
 // A thread owns a few output columns and walks down a strip of rows. Each input row is read once and added to all the
 // output rows that it reaches, which wait in registers. There is no shared memory and no barrier, and threads are
 // numbered straight through columns, strips and planes, so narrow planes waste no lanes.
+#include "upfirdn2d/plan.h"
 #include "upfirdn2d/strips.cuh"
 
 #include "core/cuda/divisor.cuh"
@@ -286,7 +287,7 @@ bool is_channels_last(const View& view) {
 }  // namespace
 
 StripKernel find_strip_kernel(const Problem& problem) {
-  if (!is_allowed(Variant::strips)) return {};
+  if (kStripsVariant.is_skipped()) return {};
   const Axis& x = problem.x;
   const Axis& y = problem.y;
   // Tiny planes gain nothing, and with the others the threads can be counted in 31 bits.

@@ -1,5 +1,6 @@
 // A block converts its inputs and the taps once, into shared memory. A thread has four outputs of one column and one
 // phase, which share each tap that it reads.
+#include "upfirdn2d/plan.h"
 #include "upfirdn2d/tiles.cuh"
 
 #include "core/cuda/divisor.cuh"
@@ -87,7 +88,7 @@ __global__ void __launch_bounds__(kThreads) tile_kernel(const Problem problem, c
 
 bool suits_tiles(const Problem& problem) {
   const bool planar = problem.input.column_stride == 1 || problem.output.column_stride == 1;
-  return is_allowed(Variant::tiles) && problem.dtype != DType::f64 && planar && kWarps % problem.y.up == 0 &&
+  return !kTilesVariant.is_skipped() && problem.dtype != DType::f64 && planar && kWarps % problem.y.up == 0 &&
          shared_floats(problem) <= kSharedFloats && problem.outputs() > 0 &&
          lesser(problem.x.out, problem.y.out) >= kSide / 4;
 }

@@ -49,7 +49,7 @@ add_emulated_kernels(fatops_emulated_kernels ${kernel_sources})
 target_compile_options(fatops_emulated_kernels PRIVATE -w)
 
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS ${ops}/*.cpp)
-list(FILTER host_sources EXCLUDE REGEX "(_cpu|runtime/(no_)?gpu)\\.cpp$")
+list(FILTER host_sources EXCLUDE REGEX "(_cpu|core/(no_)?gpu)\\.cpp$")
 add_emulated_part(fatops_emulated_host ${host_sources})
 target_compile_options(fatops_emulated_host PRIVATE ${sanitizers} -O0)
 target_compile_definitions(fatops_emulated_host PRIVATE FATOPS_VERSION="${PROJECT_VERSION}")

@@ -1,4 +1,4 @@
-// The emulated device: runtime/gpu.h and CUDA's host API, over the heap. All work is done before a call returns.
+// The emulated device: core/gpu.h and CUDA's host API, over the heap. All work is done before a call returns.
 #include <cstdlib>
 #include <map>
 #include <memory>
@@ -6,8 +6,8 @@
 
 #include "block.h"
 #include "core/checks.h"
+#include "core/gpu.h"
 #include "cuda_runtime.h"
-#include "runtime/gpu.h"
 
 namespace fatops::emulator {
 namespace {

@@ -2,7 +2,7 @@
 # tests/release/test_launch_limits.py holds that list to each architecture's limits.
 
 add_executable(fatops_launches calls.cpp dry_device.cpp dry_runtime.cpp
-                               $<FILTER:$<TARGET_OBJECTS:fatops>,EXCLUDE,runtime/gpu\\.cpp>)
+                               $<FILTER:$<TARGET_OBJECTS:fatops>,EXCLUDE,core/gpu\\.cpp>)
 target_include_directories(fatops_launches PRIVATE ../cpp)
 target_include_directories(fatops_launches SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 target_compile_options(fatops_launches PRIVATE -Og)

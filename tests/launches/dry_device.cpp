@@ -1,9 +1,9 @@
-// runtime/gpu.h for the described GPU.
+// core/gpu.h for the described GPU.
 #include "dry_device.h"
 
 #include <cstring>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "core/numeric.h"
 
 namespace fatops::launches {

@@ -1,7 +1,7 @@
 // A GPU that is only described. Its memory is never touched, so operands may have any size.
 #pragma once
 
-#include "runtime/gpu.h"
+#include "core/gpu.h"
 
 namespace fatops::launches {
 

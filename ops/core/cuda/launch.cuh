@@ -7,7 +7,7 @@
 
 #include "core/call.h"
 #include "core/cuda/ptx.cuh"
-#include "runtime/cuda_error.h"
+#include "core/cuda_error.h"
 
 // The architecture of the image being compiled; 0 in the host pass.
 #ifdef __CUDA_ARCH__
@@ -32,29 +32,29 @@ struct Grid {
   int64_t blocks;
   int threads;
   size_t shared_bytes = 0;
-  bool overlaps = false;
+  bool uses_pdl = false;
 
-  // For a kernel that follows another of the same call and may start before that has ended, which saves a microsecond
-  // or two. Its threads must call `await_previous_kernel` before they use what that one writes, and at least before
-  // they end, so that whatever comes next in the stream still follows both.
-  Grid overlapping(bool wanted = true) const { return {blocks, threads, shared_bytes, wanted}; }
+  // Programmatic dependent launch (PDL): the kernel may start before the previous one of the same call has ended, which
+  // saves a microsecond or two. Its threads must call `pdl_wait` before they use what that one writes, and at least
+  // before they end, so that whatever comes next in the stream still follows both.
+  Grid with_pdl(bool wanted = true) const { return {blocks, threads, shared_bytes, wanted}; }
 };
 
-constexpr int kOverlapArch = 90;
+constexpr int kPdlArch = 90;
 
-__device__ __forceinline__ void await_previous_kernel() {
-  if constexpr (FATOPS_ARCH >= kOverlapArch) ptx::wait_for_previous_grid();
+__device__ __forceinline__ void pdl_wait() {
+  if constexpr (FATOPS_ARCH >= kPdlArch) ptx::wait_for_previous_grid();
 }
 
-// Lets an overlapping kernel take the multiprocessors that this one leaves, once all its blocks have said so or ended.
-__device__ __forceinline__ void release_next_kernel() {
-  if constexpr (FATOPS_ARCH >= kOverlapArch) ptx::let_next_grid_start();
+// Lets a dependent kernel take the multiprocessors that this one leaves, once all its blocks have said so or ended.
+__device__ __forceinline__ void pdl_launch_dependents() {
+  if constexpr (FATOPS_ARCH >= kPdlArch) ptx::let_next_grid_start();
 }
 
-// Makes each kernel of a call overlap the one before it. The first waits as usual, for all that came before the call.
-class Chain {
+// Launches each kernel of a call as a dependent of the one before it. The first waits for all that preceded the call.
+class PdlChain {
  public:
-  Grid next(Grid grid) { return grid.blocks > 0 ? grid.overlapping(std::exchange(has_begun_, true)) : grid; }
+  Grid next(Grid grid) { return grid.blocks > 0 ? grid.with_pdl(std::exchange(has_begun_, true)) : grid; }
 
  private:
   bool has_begun_ = false;
@@ -83,22 +83,23 @@ __device__ __forceinline__ T* dynamic_shared() {
 
 inline cudaStream_t stream_of(const Call& call) { return static_cast<cudaStream_t>(call.stream()); }
 
-// Graphs can hold overlapping kernels from CUDA 12.3.
-inline bool can_overlap(const Gpu& gpu) {
+// Graphs can hold programmatic dependent launches from CUDA 12.3.
+inline bool supports_pdl(const Gpu& gpu) {
   static const int driver = [] {
     int version = 0;
     return cudaDriverGetVersion(&version) == cudaSuccess ? version : 0;
   }();
-  return gpu.image.arch >= kOverlapArch && driver >= 12030;
+  return gpu.image.arch >= kPdlArch && driver >= 12030;
 }
 
-// Always the most that fits, so that calls from two threads cannot lower each other's limit. Asking takes half as long
-// as a launch, so a thread remembers its last kernels. Returns whether it went by that memory.
-inline bool allow_most_shared_bytes(const void* entry, const Gpu& gpu, bool trusts_memory) {
+// Raises a kernel's dynamic shared-memory limit to the most that fits, so that two threads cannot lower each other's.
+// Asking the driver takes half as long as a launch, so each thread caches its last kernels. Returns true on a cache
+// hit.
+inline bool allow_most_shared_bytes(const void* entry, const Gpu& gpu, bool uses_cache) {
   constexpr size_t kSlots = 61;
   static thread_local std::pair<const void*, const Gpu*> allowed[kSlots];
   auto& slot = allowed[reinterpret_cast<uintptr_t>(entry) % kSlots];
-  if (trusts_memory && slot == std::pair{entry, &gpu}) return true;
+  if (uses_cache && slot == std::pair{entry, &gpu}) return true;
   cudaFuncAttributes attributes{};
   check_cuda(cudaFuncGetAttributes(&attributes, entry), "reading a kernel's attributes");
   const int limit = gpu.shared_bytes_per_block - static_cast<int>(attributes.sharedSizeBytes);
@@ -120,18 +121,18 @@ void launch(const Call& call, void (*kernel)(Parameters...), Grid grid, std::com
   void* pointers[] = {static_cast<void*>(&arguments)...};
   const auto queue = [&] {
     const dim3 blocks(grid.blocks), threads(grid.threads);
-    if (!grid.overlaps || !can_overlap(call.gpu()))
+    if (!grid.uses_pdl || !supports_pdl(call.gpu()))
       return cudaLaunchKernel(entry, blocks, threads, pointers, grid.shared_bytes, stream_of(call));
-    cudaLaunchAttribute overlap{};
-    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    overlap.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{blocks, threads, grid.shared_bytes, stream_of(call), &overlap, 1};
+    cudaLaunchAttribute pdl{};
+    pdl.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    pdl.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config{blocks, threads, grid.shared_bytes, stream_of(call), &pdl, 1};
     return cudaLaunchKernelExC(&config, entry, pointers);
   };
-  const bool remembered =
+  const bool was_cached =
       grid.shared_bytes > kSharedWithoutOptIn / 2 && allow_most_shared_bytes(entry, call.gpu(), true);
   cudaError_t error = queue();
-  if (error == cudaErrorInvalidValue && remembered) {  // A new context starts with the low limit.
+  if (error == cudaErrorInvalidValue && was_cached) {  // A new context starts with the low limit.
     cudaGetLastError();
     allow_most_shared_bytes(entry, call.gpu(), false);
     error = queue();

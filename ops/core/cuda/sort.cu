@@ -49,8 +49,8 @@ __global__ void __launch_bounds__(kDigits) tally_kernel(const Pass pass, const u
   __shared__ uint32_t tally[kDigits];
   tally[threadIdx.x] = 0;
   __syncthreads();
-  await_previous_kernel();
-  release_next_kernel();
+  pdl_wait();
+  pdl_launch_dependents();
 #pragma unroll
   for (int round = 0; round < kPerThread; ++round) {
     if (item_of(round) < pass.count) atomicAdd(&tally[pass.digit(__ldcg(keys + item_of(round)))], 1);
@@ -78,8 +78,8 @@ __global__ void __launch_bounds__(kDigits) scatter_kernel(const Pass pass, const
 #pragma unroll
   for (auto& counts : of_warp) counts[threadIdx.x] = 0;
   __syncthreads();
-  await_previous_kernel();
-  release_next_kernel();
+  pdl_wait();
+  pdl_launch_dependents();
 
   uint32_t keys[kPerThread];
   int32_t values[kPerThread];
@@ -170,7 +170,7 @@ void PairSort::run(const Call& call, int64_t count, int32_t* sorted_values) cons
 
 void PairSort::run_in_few_launches(const Call& call, int count, int32_t* sorted_values) const {
   const int passes = passes_for(key_bits_);
-  const Grid grid = Grid{ceil_div(count, kTile), kDigits}.overlapping();
+  const Grid grid = Grid{ceil_div(count, kTile), kDigits}.with_pdl();
   auto* words = static_cast<uint32_t*>(storage_);
   Pairs from{keys_, values_}, spare{words, static_cast<int32_t*>(storage_) + count};
   Pass pass{count, key_bits_, 0, words + ptrdiff_t{2} * count};

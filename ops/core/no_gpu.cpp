@@ -1,6 +1,6 @@
 // gpu.h for a build without CUDA.
-#include "core/error.h"
-#include "runtime/gpu.h"
+#include "base/error.h"
+#include "core/gpu.h"
 
 namespace fatops::detail {
 namespace {

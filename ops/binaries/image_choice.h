@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/gpu_image.h"
+#include "binaries/gpu_image.h"
 
 namespace fatops::detail {
 

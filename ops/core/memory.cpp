@@ -3,8 +3,8 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "core/error.h"
-#include "runtime/gpu.h"
+#include "base/error.h"
+#include "core/gpu.h"
 
 namespace fatops {
 

@@ -1,10 +1,10 @@
-#include "runtime/gpu_image.h"
+#include "binaries/gpu_image.h"
 
 #include <charconv>
 #include <string_view>
 #include <tuple>
 
-#include "core/error.h"
+#include "base/error.h"
 
 namespace fatops::detail {
 

@@ -1,4 +1,4 @@
-#include "runtime/fatbin.h"
+#include "binaries/fatbin.h"
 
 #include <algorithm>
 

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "runtime/bytes.h"
+#include "binaries/bytes.h"
 
 namespace fatops::detail {
 

@@ -4,10 +4,10 @@
 #include <algorithm>
 #include <set>
 
-#include "runtime/archive.h"
-#include "runtime/elf_file.h"
-#include "runtime/fatbin.h"
-#include "runtime/image_choice.h"
+#include "binaries/archive.h"
+#include "binaries/elf_file.h"
+#include "binaries/fatbin.h"
+#include "binaries/image_choice.h"
 
 namespace fatops {
 namespace {

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "binaries/gpu_image.h"
 #include "fatops/image.h"
-#include "runtime/gpu_image.h"
 
 namespace fatops::detail {
 

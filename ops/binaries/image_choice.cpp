@@ -1,9 +1,9 @@
-#include "runtime/image_choice.h"
+#include "binaries/image_choice.h"
 
 #include <algorithm>
 #include <tuple>
 
-#include "core/error.h"
+#include "base/error.h"
 
 namespace fatops::detail {
 namespace {

@@ -1,17 +1,19 @@
-#include "runtime/gpu.h"
+#include "core/gpu.h"
 
 #include <cuda.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstdlib>
 #include <iterator>
 #include <memory>
+#include <utility>
 
+#include "binaries/fatbin.h"
+#include "binaries/image_choice.h"
 #include "core/checks.h"
-#include "runtime/cuda_error.h"
-#include "runtime/fatbin.h"
-#include "runtime/image_choice.h"
+#include "core/cuda_error.h"
 
 // The ends of this library's .nv_fatbin section, from cmake/fatbin_bounds.ld.
 extern "C" const char fatops_fatbin_begin[], fatops_fatbin_end[];
@@ -20,14 +22,12 @@ namespace fatops::detail {
 namespace {
 
 constexpr int kMaxDevices = 64;
-constexpr const void* (*kMarkers[])() = {marker_kernel<Operator::deform_attn>,
-                                         marker_kernel<Operator::bias_act>,
-                                         marker_kernel<Operator::upfirdn2d>,
-                                         marker_kernel<Operator::sparse_conv>,
-                                         marker_kernel<Operator::filtered_lrelu>,
-                                         marker_kernel<Operator::flow_projection>,
-                                         marker_kernel<Operator::filter_interpolation>,
-                                         marker_kernel<Operator::correlation>};
+
+template <int32_t... Families>
+constexpr std::array<const void* (*)(), kOperatorCount> markers_of(std::integer_sequence<int32_t, Families...>) {
+  return {marker_kernel<static_cast<Operator>(Families)>...};
+}
+constexpr auto kMarkers = markers_of(std::make_integer_sequence<int32_t, kOperatorCount>());
 
 // Looked up through the runtime, so that the library never links libcuda and loads on a machine without it.
 template <typename Function>

@@ -1,4 +1,4 @@
-#include "runtime/decompress.h"
+#include "binaries/decompress.h"
 
 #include <dlfcn.h>
 

@@ -4,9 +4,9 @@
 #include <optional>
 #include <vector>
 
-#include "runtime/bytes.h"
-#include "runtime/decompress.h"
-#include "runtime/gpu_image.h"
+#include "binaries/bytes.h"
+#include "binaries/decompress.h"
+#include "binaries/gpu_image.h"
 
 namespace fatops::detail {
 

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/bytes.h"
+#include "binaries/bytes.h"
 
 namespace fatops::detail {
 

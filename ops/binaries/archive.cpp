@@ -1,4 +1,4 @@
-#include "runtime/archive.h"
+#include "binaries/archive.h"
 
 #include <ar.h>
 

@@ -4,9 +4,9 @@
 
 #include "core/checks.h"
 #include "core/cpu_isa.h"
+#include "core/gpu.h"
 #include "fatops/image.h"
 #include "fatops/inspect.h"
-#include "runtime/gpu.h"
 
 namespace fatops {
 namespace {
@@ -55,7 +55,7 @@ void report_gpu(Operator op, Device device, ImageReport& report) {
 Status selected_image(Operator op, Device device, ImageReport* report) {
   return guarded("selected_image", [&] {
     if (report == nullptr) reject("report must point to an ImageReport, got null");
-    expect_in_range("op", static_cast<int>(op), 0, static_cast<int>(Operator::correlation));
+    expect_in_range("op", static_cast<int>(op), 0, kOperatorCount - 1);
     *report = {};
     device.is_cuda() ? report_gpu(op, device, *report) : report_cpu(*report);
   });

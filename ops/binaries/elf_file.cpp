@@ -1,4 +1,4 @@
-#include "runtime/elf_file.h"
+#include "binaries/elf_file.h"
 
 #include <climits>
 

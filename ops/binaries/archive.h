@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "runtime/bytes.h"
+#include "binaries/bytes.h"
 
 namespace fatops::detail {
 
