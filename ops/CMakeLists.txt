@@ -4,7 +4,7 @@ file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS *.cpp)
 file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS *_cpu.cpp)
 file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS *.cu)
 list(REMOVE_ITEM host_sources ${cpu_sources})
-list(FILTER host_sources EXCLUDE REGEX "binaries/(no_)?gpu\\.cpp$")
+list(FILTER host_sources EXCLUDE REGEX "core/(no_)?gpu\\.cpp$")
 
 add_library(fatops_internal INTERFACE)
 target_include_directories(fatops_internal INTERFACE ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
