@@ -80,19 +80,24 @@ void TargetTest::run_trial(unsigned seed, const std::function<void(Draw&)>& body
   trial_.reset();
 }
 
-void TargetTest::for_each_trial(const std::vector<std::string>& skips, const std::function<void(Draw&)>& body) {
+void TargetTest::for_each_variant(const std::vector<std::string>& skips, const std::function<void()>& body) {
   const std::string outer = variable(kSkipVariants);
   std::vector<std::string> rounds{outer};
   if (device().is_cuda()) rounds.insert(rounds.end(), skips.begin(), skips.end());
-  const unsigned first = number_in("FATOPS_SEED", 0), end = first + number_in("FATOPS_TRIALS", kDefaultTrials);
-  for (unsigned seed = first; seed < end && !HasFailure(); ++seed) {
-    for (const std::string& skip : rounds) {
-      SCOPED_TRACE(testing::Message() << "FATOPS_SEED=" << seed << " " << kSkipVariants << "=" << skip);
-      setenv(kSkipVariants, skip.c_str(), 1);
-      run_trial(seed, body);
-    }
+  for (const std::string& skip : rounds) {
+    SCOPED_TRACE(testing::Message() << kSkipVariants << "=" << skip);
+    setenv(kSkipVariants, skip.c_str(), 1);
+    body();
   }
   setenv(kSkipVariants, outer.c_str(), 1);
+}
+
+void TargetTest::for_each_trial(const std::vector<std::string>& skips, const std::function<void(Draw&)>& body) {
+  const unsigned first = number_in("FATOPS_SEED", 0), end = first + number_in("FATOPS_TRIALS", kDefaultTrials);
+  for (unsigned seed = first; seed < end && !HasFailure(); ++seed) {
+    SCOPED_TRACE(testing::Message() << "FATOPS_SEED=" << seed);
+    for_each_variant(skips, [&] { run_trial(seed, body); });
+  }
 }
 
 }  // namespace fatops::tests

@@ -58,9 +58,12 @@ class TargetTest : public testing::TestWithParam<Target> {
   Operand input(const Tensor& tensor, DType element = dtype());
   Operand output(const Sizes& sizes, DType element = dtype());  // Poisoned.
 
+  // Runs `body`, and on a GPU once more for each of `skips`, a value of FATOPS_SKIP_VARIANTS, so that the kernels
+  // behind the specialised ones run too.
+  void for_each_variant(const std::vector<std::string>& skips, const std::function<void()>& body);
+
   // Runs `body` for FATOPS_TRIALS seeds from FATOPS_SEED on, each with a random context. Its floating-point inputs and
-  // outputs get random layouts, and every guard byte and input must survive it. On a GPU each seed runs once more for
-  // each of `skips`, a value of FATOPS_SKIP_VARIANTS, so that the kernels behind the specialised ones run too.
+  // outputs get random layouts, and every guard byte and input must survive it. Each seed runs for each variant.
   void for_each_trial(const std::vector<std::string>& skips, const std::function<void(Draw&)>& body);
 
   Caller run{*this};

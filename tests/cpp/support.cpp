@@ -19,6 +19,7 @@ struct ShortFormat {
   uint16_t encode(double value) const {
     if (std::isnan(value)) return 0x7FFF;
     if (value == 0) return 0;
+    if (std::isinf(value)) return (value < 0 ? 0x8000 : 0) | (2 * bias + 1) << fraction_bits;
     const int exponent = std::ilogb(value);
     const auto fraction =
         static_cast<int>(std::ldexp(std::abs(value), fraction_bits - exponent)) - (1 << fraction_bits);
@@ -28,7 +29,7 @@ struct ShortFormat {
   double decode(uint16_t bits) const {
     const int exponent = (bits & 0x7FFF) >> fraction_bits;
     const int fraction = bits & ((1 << fraction_bits) - 1);
-    if (exponent == 2 * bias + 1) return NAN;
+    if (exponent == 2 * bias + 1) return fraction != 0 ? NAN : (bits & 0x8000) != 0 ? -INFINITY : INFINITY;
     const int significand = exponent == 0 ? 2 * fraction : fraction + (1 << fraction_bits);
     return std::ldexp((bits & 0x8000) != 0 ? -significand : significand, exponent - bias - fraction_bits);
   }
@@ -86,6 +87,15 @@ Tensor random_tensor(const Sizes& sizes, unsigned seed, double low, double high)
   const auto steps = static_cast<unsigned>((high - low) * 64);
   for (double& value : tensor.values) value = low + static_cast<double>(2 * (random() % steps) + 1) / 128;
   return tensor;
+}
+
+void put_non_finite(Tensor& tensor, unsigned seed) {
+  std::mt19937 random(seed);
+  for (const double value : {INFINITY, -INFINITY, NAN}) tensor.values[random() % tensor.values.size()] = value;
+}
+
+bool is_same_non_finite(double actual, double expected) {
+  return std::isnan(expected) ? std::isnan(actual) : actual == expected;
 }
 
 Array to_array(const Tensor& tensor, DType dtype, Device device) {
@@ -150,10 +160,12 @@ testing::AssertionResult is_close(const Operand& actual, const Tensor& expected,
   }
   // A sum that cancels keeps the error of its terms, for which the typical element stands in.
   double typical = 0;
-  for (const double value : expected.values) typical += std::abs(value) / static_cast<double>(expected.count());
+  for (const double value : expected.values)
+    typical += std::isfinite(value) ? std::abs(value) / static_cast<double>(expected.count()) : 0;
   const double tolerance = std::max(tolerance_of(actual.view().dtype), least_tolerance);
   for (int64_t index = 0; index < got.count(); ++index) {
-    if (std::abs(got[index] - expected[index]) <= tolerance * (std::abs(expected[index]) + typical)) continue;
+    const bool is_near = std::abs(got[index] - expected[index]) <= tolerance * (std::abs(expected[index]) + typical);
+    if (std::isfinite(expected[index]) ? is_near : is_same_non_finite(got[index], expected[index])) continue;
     return testing::AssertionFailure() << "element " << index << " of " << testing::PrintToString(got.sizes) << " is "
                                        << got[index] << ", expected " << expected[index];
   }

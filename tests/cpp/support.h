@@ -34,6 +34,12 @@ struct Tensor {
 // sees the same inputs as a kernel.
 Tensor random_tensor(const Sizes& sizes, unsigned seed, double low = -2, double high = 2);
 
+// Overwrites three elements at random, with each infinity and with NaN.
+void put_non_finite(Tensor& tensor, unsigned seed);
+
+// For an `expected` that is NaN or an infinity.
+bool is_same_non_finite(double actual, double expected);
+
 // The values must be exact in `dtype`.
 Array to_array(const Tensor& tensor, DType dtype, Device device);
 Tensor to_tensor(const Operand& operand);
@@ -45,7 +51,8 @@ View reversed_axes(const View& view);
 // The gradient of `loss` at `point`, by central differences. `loss` must read `point`.
 Tensor numeric_gradient(Tensor& point, const std::function<double()>& loss);
 
-// Element by element, to a few roundings of `actual`'s dtype, or to `least_tolerance` if that is looser.
+// Element by element, to a few roundings of `actual`'s dtype, or to `least_tolerance` if that is looser. NaN and
+// each infinity must be just where they are expected.
 testing::AssertionResult is_close(const Operand& actual, const Tensor& expected, double least_tolerance = 0);
 
 testing::AssertionResult mentions(const std::string& text, const std::vector<std::string>& parts);
