@@ -1,7 +1,8 @@
 """Hash maps of integer coordinates, and the kernel maps between them.
 
 A coordinate is an int32 row (batch, x1 .. xD) in units of the finest grid: a map of tensor stride 4 holds multiples of
-4. Maps are built on the device that holds the coordinates, and are repeatable.
+4. Maps are built on the device that holds the coordinates, and are repeatable. They never
+change: every array that they hand out is a copy.
 """
 
 from __future__ import annotations
@@ -12,11 +13,13 @@ from typing import Any, NamedTuple, Sequence
 from fatops import _native
 from fatops._arguments import as_float, as_int, as_ints, backend_of, expect_array, expect_rank
 from fatops._backend import Array
+from fatops._cached import Cached, cache_type
 from fatops._offsets import MAX_DIMENSION, Displacements, displacements_of
 from fatops._workspace import launch_with_workspace
 
 _MAX_POINTS = 2**29
 MAX_CORNER_AXES = 16
+_STATE = ("coordinates", "_table", "unique_index", "inverse", "tensor_stride")
 
 
 def scaled_stride(tensor_stride: Sequence[int], stride: Any, transposed: bool) -> tuple[int, ...]:
@@ -46,16 +49,88 @@ def _resolved(points: Array) -> Array:
     return points.resolve_neg() if hasattr(points, "resolve_neg") else points
 
 
+class MapArrays(NamedTuple):
+    coordinates: Array
+    table: Array
+    unique_index: Array
+    inverse: Array
+
+
+class NeighborTable(NamedTuple):
+    neighbors: Array
+    order: Array
+    mirrored: bool
+
+
+def _hash_rows(
+    source: Array,
+    cell: list[int] | None,
+    displacements: list[list[int]] | None,
+    voxel_size: Sequence[float],
+    keep: Array | None,
+) -> tuple[Cached, int]:
+    backend, kind = backend_of("coordinates", source), cache_type(source)
+    if kind.is_capturing(source):
+        raise RuntimeError(
+            "a coordinate map cannot be built while a CUDA graph is captured, because its size must reach the host: "
+            "build the maps first, for example by running the model on the same SparseTensor"
+        )
+    if keep is not None and str(keep.dtype).endswith("bool"):
+        mask, keep = keep, backend.empty(keep, keep.shape, "uint8")
+        keep[...] = mask
+    points, columns = source.shape
+    points = as_int("the number of points", points * len(displacements or [0]), 0, _MAX_POINTS)
+    coordinates, inverse = backend.empty(source, (points, columns), "int32"), backend.empty(source, (points,), "int64")
+    table = backend.empty(coordinates, (_native.coordinate_table_size(points),))
+    unique_index = backend.empty(inverse, (points,))
+    outputs = [coordinates, table, unique_index, inverse]
+    rows = ctypes.c_int64()
+    inputs = [_resolved(source) if voxel_size else source, cell, displacements, keep]
+    call = ("build_coordinate_map", columns, points.bit_length())
+    launch_with_workspace(
+        backend, call, _native.build_coordinate_map, inputs, outputs, ctypes.addressof(rows), voxel_size
+    )
+    count = rows.value
+    if count < points:
+        coordinates, unique_index = coordinates[:count], unique_index[:count]
+    return kind(MapArrays(coordinates, table, unique_index, inverse)), count
+
+
+def _locate_points(points: Array, among: CoordinateMap, cell: list[int], weight_dtype: Any) -> tuple[Array, Array]:
+    backend = backend_of("points", points)
+    rows = backend.empty(points, (points.shape[0], 1 if weight_dtype is None else 2**among.dimension), "int32")
+    weights = None if weight_dtype is None else backend.empty(points, rows.shape, weight_dtype)
+    backend.launch(_native.locate_points, [_resolved(points), *among._arrays()[:2], cell], [rows, weights])
+    return rows, weights
+
+
+def _find_neighbors(rows: CoordinateMap, among: CoordinateMap, displacements: list[list[int]]) -> NeighborTable:
+    coordinates = rows._arrays().coordinates
+    backend = backend_of("coordinates", coordinates)
+    count, volume = len(rows), len(displacements)
+    neighbors, order = backend.empty(coordinates, (count, volume)), backend.empty(coordinates, (count,))
+    inputs = [coordinates, *among._arrays()[:2], displacements]
+    kind = ("find_neighbors", volume, count.bit_length())
+    launch_with_workspace(backend, kind, _native.find_neighbors, inputs, [neighbors, order])
+    return NeighborTable(neighbors, order, False)
+
+
+def _list_pairs(neighbors: Array, longest: int) -> tuple[Array, Array, Array]:
+    backend = backend_of("neighbors", neighbors)
+    shape = (neighbors.shape[1], longest)
+    lists = [backend.empty(neighbors, shape), backend.empty(neighbors, shape), backend.empty(neighbors, shape[:1])]
+    launch_with_workspace(
+        backend, ("list_pairs", shape[0], longest.bit_length()), _native.list_pairs, [neighbors], lists
+    )
+    return lists[0], lists[1], lists[2]
+
+
 class CoordinateMap:
     """The unique rows of `coordinates` [n, 1 + D] (int32 or int64), in order of first occurrence, hashed.
 
     Building a map waits for the GPU once, to learn its size.
 
     Attributes:
-        coordinates: int32 [rows, 1 + D].
-        unique_index: int64 [rows], so that `self.coordinates == coordinates[unique_index]`.
-        inverse: int64 [n], so that `coordinates == self.coordinates[inverse]`. In a strided map these two relate it to
-            the finer map's rows; in a generated one to the pairs (row, offset), with -1 for those that were dropped.
         tensor_stride: D integers.
     """
 
@@ -77,10 +152,36 @@ class CoordinateMap:
         return cls._of(points, stride, stride if any(step > 1 for step in stride) else None, voxel_size=sizes)
 
     def __len__(self) -> int:
-        return self.coordinates.shape[0]
+        return self._rows
 
     def __repr__(self) -> str:
         return f"CoordinateMap({len(self)} rows, tensor_stride={list(self.tensor_stride)})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return dict(zip(_STATE, (*self._arrays(), self.tensor_stride)))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        *arrays, self.tensor_stride = (state[name] for name in _STATE)
+        self._cached, self._rows = cache_type(arrays[0])(MapArrays(*arrays)), len(arrays[0])
+
+    @property
+    def coordinates(self) -> Array:
+        """int32 [rows, 1 + D]."""
+        return self._cached.copy(self._arrays().coordinates)
+
+    @property
+    def unique_index(self) -> Array:
+        """int64 [rows], so that `self.coordinates == coordinates[unique_index]`."""
+        return self._cached.copy(self._arrays().unique_index)
+
+    @property
+    def inverse(self) -> Array:
+        """int64 [n], so that `coordinates == self.coordinates[inverse]`.
+
+        In a strided map this and `unique_index` relate it to the finer map's rows; in a generated one to the pairs
+        (row, offset), with -1 for those that were dropped.
+        """
+        return self._cached.copy(self._arrays().inverse)
 
     @property
     def dimension(self) -> int:
@@ -102,16 +203,13 @@ class CoordinateMap:
         """
         result = scaled_stride(self.tensor_stride, stride, transposed)
         shifts = displacements_of(kernel_size, dilation, offsets, result if transposed else self.tensor_stride)
-        return self._of(self.coordinates, result, None if transposed else list(result), shifts.rows)
+        return self._of(self._arrays().coordinates, result, None if transposed else list(result), shifts.rows)
 
     def pruned(self, keep: Array) -> CoordinateMap:
         """The rows where `keep` (bool or uint8 [rows]) is not 0, in their order."""
-        backend = backend_of("coordinates", self.coordinates)
-        expect_array(backend, "keep", keep)
-        if str(keep.dtype).endswith("bool"):
-            mask, keep = keep, backend.empty(keep, keep.shape, "uint8")
-            keep[...] = mask
-        return self._of(self.coordinates, self.tensor_stride, keep=keep)
+        coordinates = self._arrays().coordinates
+        expect_array(backend_of("coordinates", coordinates), "keep", keep)
+        return self._of(coordinates, self.tensor_stride, keep=keep)
 
     def locate(self, points: Array, exact: bool = False) -> Array:
         """int32 [n, 1]: the row whose cell holds each of `points` [n, 1 + D], or -1.
@@ -127,19 +225,19 @@ class CoordinateMap:
             raise TypeError("dtype must be a floating-point type for the weights, got None")
         return self._locate(points, list(self.tensor_stride), dtype)
 
+    def _arrays(self) -> MapArrays:
+        """The map's own arrays, ready to be read on the current stream."""
+        return self._cached.get()
+
     def _coarsened(self, coarse: tuple[int, ...]) -> CoordinateMap:
-        return self if coarse == self.tensor_stride else self._of(self.coordinates, coarse, list(coarse))
+        return self if coarse == self.tensor_stride else self._of(self._arrays().coordinates, coarse, list(coarse))
 
     def _locate(self, points: Array, cell: list[int], weight_dtype: Any) -> tuple[Array, Array]:
-        backend = backend_of("coordinates", self.coordinates)
-        expect_array(backend, "points", points)
+        expect_array(backend_of("coordinates", self._cached.value[0]), "points", points)
         if points.ndim != 2 or points.shape[1] != 1 + self.dimension:
             shape = f"[n, {1 + self.dimension}], with the batch index first"
             raise ValueError(f"points must have shape {shape}, got {list(points.shape)}")
-        rows = backend.empty(points, (points.shape[0], 1 if weight_dtype is None else 2**self.dimension), "int32")
-        weights = None if weight_dtype is None else backend.empty(points, rows.shape, weight_dtype)
-        backend.launch(_native.locate_points, [_resolved(points), self.coordinates, self._table, cell], [rows, weights])
-        return rows, weights
+        return self._cached.build(_locate_points, points, self, cell, weight_dtype)
 
     @classmethod
     def _of(cls, *arguments: Any, **keywords: Any) -> CoordinateMap:
@@ -156,83 +254,57 @@ class CoordinateMap:
         voxel_size: Sequence[float] = (),
         keep: Array | None = None,
     ) -> None:
-        backend = backend_of("coordinates", source)
-        points, columns = source.shape
-        points = as_int("the number of points", points * len(displacements or [0]), 0, _MAX_POINTS)
-        coordinates, inverse = (
-            backend.empty(source, (points, columns), "int32"),
-            backend.empty(source, (points,), "int64"),
-        )
-        table = backend.empty(coordinates, (_native.coordinate_table_size(points),))
-        outputs = [coordinates, table, backend.empty(inverse, (points,)), inverse]
-        rows = ctypes.c_int64()
-        inputs = [_resolved(source) if voxel_size else source, cell, displacements, keep]
-        kind = ("build_coordinate_map", columns, points.bit_length())
-        address = ctypes.addressof(rows)
-        launch_with_workspace(backend, kind, _native.build_coordinate_map, inputs, outputs, address, voxel_size)
-        count = rows.value
-        self.coordinates: Array = coordinates if count == points else coordinates[:count]
-        self._table: Array = table
-        self.unique_index: Array = outputs[2] if count == points else outputs[2][:count]
-        self.inverse: Array = inverse
+        self._cached, self._rows = cache_type(source).build(_hash_rows, source, cell, displacements, voxel_size, keep)
         self.tensor_stride = tuple(tensor_stride)
 
 
-class NeighborTable(NamedTuple):
-    neighbors: Array
-    order: Array
-    mirrored: bool
-
-
-def _find_neighbors(rows: CoordinateMap, among: CoordinateMap, displacements: list[list[int]]) -> NeighborTable:
-    backend = backend_of("coordinates", rows.coordinates)
-    count, volume = len(rows), len(displacements)
-    neighbors = backend.empty(rows.coordinates, (count, volume))
-    order = backend.empty(rows.coordinates, (count,))
-    inputs = [rows.coordinates, among.coordinates, among._table, displacements]
-    kind = ("find_neighbors", volume, count.bit_length())
-    launch_with_workspace(backend, kind, _native.find_neighbors, inputs, [neighbors, order])
-    return NeighborTable(neighbors, order, False)
+_PAIRS = 2
 
 
 class _Links:
-    """The arrays behind a kernel map and its transpose. Side 0 is the finer map; the kernel sits on side 1."""
+    """The arrays behind a kernel map and its transpose. Side 0 is the finer map; the kernel sits on side 1.
+
+    Parts 0 and 1 are those sides' neighbour tables. Part 2 is each offset's rows on both sides, and their number.
+    """
 
     def __init__(self, fine: CoordinateMap, coarse: CoordinateMap, displacements: Displacements) -> None:
         self.maps = (fine, coarse)
         self.displacements = displacements
-        self.tables: list[NeighborTable | None] = [None, None]
-        self.pairs: tuple[Array, Array, Array] | None = None
+        self.parts: list[Cached | None] = [None, None, None]
 
-    def table(self, side: int) -> NeighborTable:
-        """For each row of `side`, its neighbours on the other."""
-        table = self.tables[side]
-        if table is None:
-            fine, coarse = self.maps
-            if side == 1:
-                table = _find_neighbors(coarse, fine, self.displacements.rows)
-            elif fine is coarse and self.displacements.symmetric:
-                table = NeighborTable(*self.table(1)[:2], True)
-            else:
-                table = _find_neighbors(fine, coarse, self.displacements.negated)
-            self.tables[side] = table
-        return table
+    def __getstate__(self) -> dict[str, Any]:
+        *tables, pairs = (part and part.get() for part in self.parts)
+        return {"maps": self.maps, "displacements": self.displacements, "tables": tables, "pairs": pairs}
 
-    def pair_lists(self) -> tuple[Array, Array, Array]:
-        """Each offset's rows on side 0 and on side 1, and their number."""
-        if self.pairs is None:
-            neighbors = self.table(1).neighbors
-            backend = backend_of("neighbors", neighbors)
-            shape = (len(self.displacements.rows), min(map(len, self.maps)))
-            lists = [
-                backend.empty(neighbors, shape),
-                backend.empty(neighbors, shape),
-                backend.empty(neighbors, shape[:1]),
-            ]
-            kind = ("list_pairs", shape[0], shape[1].bit_length())
-            launch_with_workspace(backend, kind, _native.list_pairs, [neighbors], lists)
-            self.pairs = (lists[0], lists[1], lists[2])
-        return self.pairs
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.maps, self.displacements = state["maps"], state["displacements"]
+        self.parts = [part and cache_type(part[0])(part) for part in (*state["tables"], state["pairs"])]
+
+    def part(self, index: int) -> Any:
+        part = self.parts[index]
+        return self.maps[0]._cached.complete(self._build, index) if part is None else part.get()
+
+    def start(self, index: int) -> None:
+        """Builds a part ahead of its use, unless it could not be kept."""
+        rows = self.maps[0]._cached
+        if not rows.is_capturing(rows.value[0]):
+            self.part(index)
+
+    def _build(self, index: int) -> Any:
+        fine, coarse = self.maps
+        value: Any
+        if index == _PAIRS:
+            value = _list_pairs(self.part(1).neighbors, min(len(fine), len(coarse)))
+        elif index == 1:
+            value = _find_neighbors(coarse, fine, self.displacements.rows)
+        elif fine is coarse and self.displacements.symmetric:
+            value = self.part(1)._replace(mirrored=True)
+        else:
+            value = _find_neighbors(fine, coarse, self.displacements.negated)
+        kind = type(fine._cached)
+        if not kind.is_capturing(value[0]):
+            self.parts[index] = kind(value)
+        return value
 
 
 class KernelMap:
@@ -245,8 +317,8 @@ class KernelMap:
         output: By default `input`, which gives a submanifold convolution.
         kernel_size, dilation: An integer, or one for each axis.
         offsets: [K, D], in place of the cube of `kernel_size`; see `kernel_offsets`.
-        backward: Builds what the gradients need now. Otherwise it is built when first needed, which cannot be under
-            `torch.compile`.
+        backward: Builds what the gradients need now. Otherwise it is built when first needed, which breaks the
+            graph under `torch.compile`.
     """
 
     def __init__(
@@ -264,13 +336,14 @@ class KernelMap:
         for name, value in (("input", input), ("output", output)):
             if not isinstance(value, CoordinateMap):
                 raise TypeError(f"{name} must be a CoordinateMap, got {type(value).__name__}")
-        if type(output.coordinates) is not type(input.coordinates) or output.dimension != input.dimension:
+        if type(output._cached) is not type(input._cached) or output.dimension != input.dimension:
             kinds = [f"dimension {side.dimension} in {type(side.coordinates).__module__}" for side in (input, output)]
             raise ValueError(f"output must be like input, of {kinds[0]}, got {kinds[1]}")
         fine, coarse = (output, input) if transposed else (input, output)
         self._build(fine, coarse, displacements_of(kernel_size, dilation, offsets, fine.tensor_stride), transposed)
         if backward:
-            self._backward_map()
+            self._links.start(1 - self._output_side)
+            self._links.start(_PAIRS)
 
     def __repr__(self) -> str:
         return f"KernelMap({len(self.input)} to {len(self.output)} rows, {self.volume} offsets)"
@@ -290,13 +363,12 @@ class KernelMap:
 
     @property
     def neighbors(self) -> Array:
-        """int32 [output rows, K]: the input row under each offset, or -1. Do not write to it."""
-        table = self._forward_table()
-        return table.neighbors[:, list(range(self.volume - 1, -1, -1))] if table.mirrored else table.neighbors
+        """int32 [output rows, K]: the input row under each offset, or -1."""
+        return self.input._cached.copy(self._neighbors())
 
     def pair_lists(self) -> tuple[Array, Array, Array]:
         """int32 `inputs`, `outputs` and `counts`: offset j joins inputs[j, i] to outputs[j, i] for i < counts[j]."""
-        pairs = self._links.pair_lists()
+        pairs = [self.input._cached.copy(array) for array in self._links.part(_PAIRS)]
         return pairs[1 - self._output_side], pairs[self._output_side], pairs[2]
 
     def transpose(self) -> KernelMap:
@@ -317,14 +389,18 @@ class KernelMap:
     ) -> None:
         self._links = _Links(fine, coarse, displacements)
         self._output_side = 0 if transposed else 1
-        self._forward_table()
+        fine._cached.build(self._links.start, self._output_side)
+
+    def _neighbors(self) -> Array:
+        table = self._forward_table()
+        return table.neighbors[:, list(range(self.volume - 1, -1, -1))] if table.mirrored else table.neighbors
 
     def _forward_table(self) -> NeighborTable:
-        return self._links.tables[self._output_side] or self._links.table(self._output_side)
+        return self._links.part(self._output_side)
 
     def _backward_map(self) -> tuple[Any, ...]:
         """Whether the reverse table is mirrored, its two arrays, and the pairs' inputs, outputs and counts."""
         links, side = self._links, self._output_side
-        neighbors, order, mirrored = links.tables[1 - side] or links.table(1 - side)
-        pairs = links.pairs or links.pair_lists()
+        neighbors, order, mirrored = links.part(1 - side)
+        pairs = links.part(_PAIRS)
         return mirrored, neighbors, order, pairs[1 - side], pairs[side], pairs[2]

@@ -28,8 +28,8 @@ def sparse_conv(features: Array, weight: Array, kernel_map: KernelMap, bias: Arr
     expect_array(backend, "bias", bias, optional=True)
     if not isinstance(kernel_map, KernelMap):
         raise TypeError(f"kernel_map must be a KernelMap, got {type(kernel_map).__name__}")
-    expect_array(backend, "kernel_map's coordinates", kernel_map.input.coordinates)
-    rows = kernel_map.input.coordinates.shape[0]
+    expect_array(backend, "kernel_map's coordinates", kernel_map.input._cached.value[0])
+    rows = len(kernel_map.input)
     if features.ndim != 2 or features.shape[0] != rows:
         raise ValueError(
             f"features must have shape [{rows}, C_in], a row for each input row, got {list(features.shape)}"

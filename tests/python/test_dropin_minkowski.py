@@ -44,7 +44,7 @@ def test_every_import_path_gives_the_one_object(ME, module, name):
 
 def test_a_missing_name_says_so(ME):
     assert ME.__version__ == "0.5.4"
-    for owner, name in [(ME, "MinkowskiAvgUnpooling"), (ME.utils, "summary"), (ME.MinkowskiFunctional, "conv")]:
+    for owner, name in [(ME, "MinkowskiAvgUnpooling"), (ME.utils, "voxelize"), (ME.MinkowskiFunctional, "conv")]:
         with pytest.raises(AttributeError, match=f"fatops' drop-in .* does not provide {owner.__name__}.{name}"):
             getattr(owner, name)
 
@@ -295,3 +295,102 @@ def test_whole_models_unpickle_from_bare_module_names(ME):
     for content in (bare.replace(b"cMinkowskiEngine.", b"c"), pickle.dumps(model)):
         results = [network(tensor(ME, [[0, 1], [0, 4]], [1, 2])) for network in (model, pickle.loads(content))]
         assert by_coordinate(results[0]) == by_coordinate(results[1])
+
+
+@pytest.mark.parametrize("kind", [np.float16, np.float32, np.float64, np.int32])
+@pytest.mark.parametrize("size", [0.1, [0.05, 0.1], (3, 7), np.float32([0.05, 0.1]), np.float64(0.1)])
+def test_quantize_divides_as_the_points_own_library_does(ME, kind, size):
+    points = (np.arange(-300, 300)[:, None] * ([1, 3] if kind == np.int32 else [0.01, 0.05])).astype(kind)
+    as_tensor = torch.from_numpy(points)
+    divisor = torch.Tensor(list(size)) if np.ndim(size) else size
+    for given, expected in [
+        (points, np.floor(points / (np.array(size) if np.ndim(size) else size))),
+        (as_tensor, (as_tensor / divisor).double().floor()),
+    ]:
+        cells, inverse = ME.utils.sparse_quantize(given, return_inverse=True, quantization_size=size)
+        assert cells[inverse].tolist() == expected.tolist()
+
+
+def test_quantize_takes_a_column_of_labels_and_refuses_bad_sizes(ME):
+    points, labels = np.float32([[0.1, 0], [0.2, 0], [1.5, 0], [1.6, 0]]), np.int32([[4], [5], [7], [7]])
+    assert ME.utils.sparse_quantize(points, labels=labels, ignore_label=255)[1].tolist() == [255, 7]
+    parts = ME.utils.quantization.quantize_label(points.astype(np.int32), labels[:, 0], 9)
+    assert [part.tolist() for part in parts] == [[0, 2], [0, 0, 1, 1], [9, 7]]
+    for size in (0, [1, -1], [1, 1, 1], np.inf):
+        with pytest.raises(ValueError, match="quantization_size must be one positive, finite number or 2"):
+            ME.utils.sparse_quantize(points, quantization_size=size)
+
+
+def test_a_global_tensor_may_be_made_by_hand(ME, device):
+    x = tensor(ME, [[0, 1], [1, 2], [0, 3]], [1, 2, 3], device=device)
+    shared = {"coordinate_manager": x.coordinate_manager, "device": device}
+    pooled = ME.MinkowskiGlobalAvgPooling()(x)
+    for stride in (0, 1, 4):
+        code = tensor(ME, [[1, 0], [0, 8]], [20, 10], tensor_stride=stride, **shared)
+        assert ME.MinkowskiBroadcastAddition()(x, code).F[:, 0].tolist() == [11, 22, 13]
+    copy = ME.SparseTensor(pooled.F, pooled.C, tensor_stride=pooled.tensor_stride)
+    assert (by_coordinate(copy), copy.tensor_stride) == ({(0, 0): [2], (1, 0): [2]}, [0])
+
+
+def test_a_region_may_be_an_integer(ME):
+    x = tensor(ME, [[0, 0, 0], [0, 2, 0], [0, 2, 2]], [1, 2, 3], tensor_stride=2)
+    manager, key = x.coordinate_manager, x.coordinate_map_key
+    goal = manager.stride(manager.insert_and_map(torch.IntTensor([[0, 3, 3], [0, 3, 1]]), string_id="goal")[0], 2)
+    for region in range(3):
+        assert manager.kernel_map(key, goal, kernel_size=1, region_type=region)[0].tolist() == [[2, 1], [0, 1]]
+    assert len(manager.kernel_map(key, key, region_type=1)) == 5
+    assert ME.get_kernel_volume(ME.RegionType.HYPER_CROSS, [3, 5], None, None, 2) == 7
+
+
+def test_hand_written_layers_get_their_output_keys(ME):
+    key_for = importlib.import_module("MinkowskiEngine.MinkowskiSparseTensor")._get_coordinate_map_key
+    x = tensor(ME, [[0, 0], [0, 2]], [1, 10], tensor_stride=2)
+    manager, weight = x.coordinate_manager, torch.tensor([1.0, 2]).view(2, 1, 1)
+    generator = ME.KernelGenerator(2, 2, expand_coordinates=True, dimension=1)
+    for coordinates, expected in [(None, [1, 2, 10, 15]), (None, [1, 2, 10, 15]), (torch.IntTensor([[0, 1]]), [2])]:
+        key = key_for(x, coordinates)
+        features = ME.MinkowskiConvolutionTransposeFunction.apply(
+            x.F, weight, generator, None, x.coordinate_map_key, key, manager
+        )
+        y = ME.SparseTensor(features, coordinate_map_key=key, coordinate_manager=manager)
+        assert ME.MinkowskiFunctional._wrap_tensor(y, y.F.clamp(max=15)).F[:, 0].tolist() == expected
+    assert key_for(x, y) == y.coordinate_map_key
+
+
+def test_the_managers_fields(ME):
+    manager, points = ME.CoordinateManager(D=1), torch.tensor([[0, 3.25], [0, 0.5], [0, 3.75]])
+    key = manager.insert_field(points, [1])
+    assert torch.equal(manager.get_coordinate_field(key), points)
+    assert not manager.field_to_sparse_keys(key)
+    cells, maps = manager.field_to_sparse_insert_and_map(key, [2])
+    assert manager.get_coordinates(cells).tolist() == [[0, 2], [0, 0]]
+    for rows in (maps, manager.get_field_to_sparse_map(key, cells)):
+        assert [item.tolist() for item in rows] == [[0, 1], [0, 1, 0]]
+    assert manager.exists_field_to_sparse(key, cells)
+    field = ME.TensorField(torch.tensor([[1.0], [2], [5]]), coordinate_field_map_key=key, coordinate_manager=manager)
+    assert field.sparse().F[:, 0].tolist() == [3, 2]
+
+
+@pytest.mark.parametrize("first_look", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_fields_coordinates_keep_their_gradient(ME, device, first_look):
+    points = torch.tensor([[0, 0.25], [0, 2.5]], dtype=torch.float64, requires_grad=True)
+    field = ME.TensorField(torch.ones(2, 1), points, device=device)
+    with first_look():
+        assert field.C.dtype == torch.float32
+    for coordinates in (field.C, field.sparse().slice(field).C, torch.cat(field.decomposed_coordinates)):
+        gradient = torch.autograd.grad(coordinates[:, -1].square().sum(), points, retain_graph=True)[0]
+        assert gradient.tolist() == [[0, 0.5], [0, 5]]
+
+
+def test_spmm_average_gives_its_matrix(ME):
+    result, index, values = ME.spmm_average(torch.tensor([2, 0, 2]), torch.tensor([0, 1, 1]), [3, 2], torch.eye(2))
+    assert result.tolist() == [[0, 1], [0, 0], [0.5, 0.5]]
+    assert (index.tolist(), values.tolist()) == ([[0, 2, 2], [1, 0, 1]], [1, 0.5, 0.5])
+
+
+def test_summary(ME, capsys):
+    model = torch.nn.Sequential(ME.MinkowskiConvolution(1, 4, 2, 2, dimension=1), ME.MinkowskiLinear(4, 3))
+    model[0].requires_grad_(False)
+    assert ME.utils.summary(model, tensor(ME, [[0, 0], [0, 1]], [1, 2])) == (23, 15)
+    assert capsys.readouterr().out.splitlines()[1].split() == ["MinkowskiConvolution", "[1,", "4]", "[2]", "8", "0%"]
+    assert not model[0]._forward_hooks

@@ -1,11 +1,7 @@
-"""Replays cases that MinkowskiEngine 0.5.4 itself computed. They are not part of this repository.
-
-FATOPS_GOLDEN names the folder that holds `minkowski/*.npz`; by default it is ../shared/golden.
-"""
+"""Replays cases that MinkowskiEngine 0.5.4 itself computed; golden/minkowski/README.md describes them."""
 
 import functools
 import json
-import os
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +9,9 @@ import pytest
 import torch
 from minkowski import engine  # noqa: F401
 
-FOLDER = Path(os.environ.get("FATOPS_GOLDEN") or Path(__file__).resolve().parents[3] / "shared" / "golden")
-CASES = sorted(FOLDER.glob("minkowski/*.npz"))
+CASES = sorted(Path(__file__).parent.glob("golden/minkowski/*.npz"))
 
-pytestmark = [pytest.mark.usefixtures("poisoned"), pytest.mark.skipif(not CASES, reason="no recorded cases")]
+pytestmark = pytest.mark.usefixtures("poisoned")
 
 
 class Replay:
@@ -88,6 +83,10 @@ def assert_close(got, expected, tolerance, name):
     is_float = expected.dtype.kind == "f"
     bound = tolerance * max(1, np.abs(expected).max(initial=0)) if is_float else 0
     np.testing.assert_allclose(got, expected, rtol=0, atol=bound, err_msg=name)
+
+
+def test_no_case_is_missing():
+    assert len(CASES) == 39
 
 
 @pytest.mark.parametrize("precision", ["float64", "float32"])

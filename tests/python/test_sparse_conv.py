@@ -12,7 +12,7 @@ from fatops.reference import with_torch
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 
-GOLDEN = Path(__file__).resolve().parents[3] / "shared" / "golden" / "minkowski"
+GOLDEN = Path(__file__).parent / "golden" / "minkowski"
 
 
 def voxels(device, count=700, extent=6):
@@ -147,8 +147,6 @@ def test_empty_maps(device, dtype, inputs, outputs):
     ["conv_k3_d3", "conv_k3_d4", "conv_k2_s2", "conv_k3_s2", "conv_k1_s2", "conv_anisotropic", "conv_dilated_ts2"],
 )
 def test_recorded_minkowski_convolutions(device, name):
-    if not GOLDEN.is_dir():
-        pytest.skip("the recorded cases are not here")
     recorded = np.load(GOLDEN / f"{name}.npz")
     source, layer = json.loads(str(recorded["config"]))["steps"]
     load = lambda key: torch.from_numpy(recorded[key]).to(device)  # noqa: E731

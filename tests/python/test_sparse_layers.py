@@ -284,7 +284,7 @@ def test_the_usual_mistakes_are_named():
         (lambda: sparse.Unpooling(2, 2, dimension=2)(x), ValueError, "stride must divide the tensor stride"),
         (lambda: sparse.prune(x, torch.ones(rows)), TypeError, "mask must be a tensor of bool, got torch.float32"),
         (lambda: sparse.prune(x, torch.ones(2).bool()), ValueError, rf"mask must have shape \[{rows}\]"),
-        (lambda: sparse.broadcast(coarse, x), ValueError, "must come from global pooling"),
+        (lambda: sparse.broadcast(coarse, x), ValueError, "must have one row for each batch item"),
         (lambda: x.to_dense(), ValueError, "must not be below the origin"),
         (lambda: x.to_dense([2, 3, 2, 2], -4), ValueError, r"shape must be at least \[2, 3, 8, 8\]"),
         (lambda: sparse.quantize(x.features, 0), ValueError, "voxel_size must be positive and finite, got 0"),

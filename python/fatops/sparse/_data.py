@@ -53,6 +53,8 @@ class Voxels(NamedTuple):
         number = as_float("the label for conflicts", on_conflict)
         if not labels.is_floating_point() and not (number.is_integer() and _can_hold(torch.int64, on_conflict)):
             raise ValueError(f"the label for conflicts must be an integer that fits int64, got {on_conflict}")
+        if labels.shape[1:] == (1,):
+            labels = labels[:, 0]
         if labels.shape != self.inverse.shape:
             shape = f"[{len(self.inverse)}], one for each point"
             raise ValueError(f"labels must have shape {shape}, got {list(labels.shape)}")
@@ -67,7 +69,8 @@ def quantize(points: Any, voxel_size: Any = 1) -> Voxels:
     """The distinct values of floor(points / voxel_size), for `points` [n, D] with no batch column."""
     positions = as_positions("points", points).detach()
     cells = CoordinateMap.of_points(torch.nn.functional.pad(positions, [1, 0]), 1, voxel_size)
-    return Voxels(cells.coordinates[:, 1:].contiguous(), cells.unique_index.clone(), cells.inverse)
+    arrays = cells._arrays()
+    return Voxels(arrays.coordinates[:, 1:].contiguous(), arrays.unique_index.clone(), arrays.inverse)
 
 
 def batch_coordinates(clouds: Sequence[Any], dtype: torch.dtype = torch.int32, device: Any = None) -> torch.Tensor:

@@ -7,6 +7,7 @@ from typing import Any, Callable, ClassVar, TypeVar
 
 import torch
 
+from fatops._cached.with_torch import is_compiling, refuse_tracers
 from fatops.sparse._checks import expect_tensor
 from fatops.sparse._dense import to_dense
 from fatops.sparse._links import RowLinks, expect_reduction
@@ -26,6 +27,8 @@ def expect_features(features: Any, rows: int, device: torch.device | None) -> No
 def expect_points(name: str, points: Any) -> int:
     """Returns their dimension."""
     expect_tensor(name, points)
+    if not is_compiling():
+        refuse_tracers(points)
     if points.ndim != 2 or points.shape[1] < 2:
         shape = "[n, 1 + D], the batch index and then the position"
         raise ValueError(f"{name} must have shape {shape}, got {list(points.shape)}")
@@ -71,7 +74,7 @@ def _binary(function: Callable[..., torch.Tensor], neutral: int) -> Callable[...
         expect_one_manager(self, other)
         union = self.manager.union([self.key, other.key])
         left, right = (self.manager.cell_links(union, side.key, exact=True) for side in (self, other))
-        second = right.copy(other.features).masked_fill(right.targets < 0, neutral)
+        second = right.copy(other.features).masked_fill(right._current_targets() < 0, neutral)
         return self.on(function(left.copy(self.features), second), union)
 
     return method
@@ -121,6 +124,9 @@ class Rows:
         expect_features(features, self.features.shape[0], self.features.device)
         return self.on(features, self.key)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
     def __len__(self) -> int:
         return self.features.shape[0]
 
@@ -132,7 +138,7 @@ class Rows:
 
     @property
     def coordinates(self) -> torch.Tensor:
-        """[rows, 1 + D]. Do not write to it."""
+        """[rows, 1 + D], as a copy. A field's points keep their gradient."""
         return self.manager.points(self.key)
 
     @property
@@ -165,10 +171,11 @@ class Rows:
         if features.device == self.features.device:
             return self.on(features, self.key)
         manager = type(self.manager)(self.dimension)
-        points = self.manager.points(self.key).to(features.device)
-        insert = manager.insert if isinstance(self, SparseTensor) else manager.insert_field
-        key = insert(points, [max(step, 1) for step in self.key.tensor_stride])
-        moved = self.on(features, key if any(self.key.tensor_stride) else manager.origins())
+        points = self.manager._points(self.key).to(features.device)
+        insert = manager.insert if isinstance(self, SparseTensor) else manager._insert_field
+        is_pooled = not any(self.key.tensor_stride) and self.key == self.manager.origins()
+        key = insert(points, 1 if is_pooled else self.key.tensor_stride)
+        moved = self.on(features, manager.origins() if is_pooled else key)
         moved.manager = manager
         return moved
 
@@ -225,9 +232,9 @@ class SparseTensor(Rows):
             # A copy saves nothing for the backward pass, so several of those can go through one input.
             self.features = features.clone(memory_format=torch.contiguous_format)
         elif reduction == "first":
-            self.features = features.index_select(0, rows.unique_index)
+            self.features = features.index_select(0, rows._arrays().unique_index)
         else:
-            self.features = RowLinks.of_index(rows.inverse, len(rows)).scatter(features, reduction)
+            self.features = RowLinks.of_index(rows._arrays().inverse, len(rows)).scatter(features, reduction)
 
     def slice(self, field: Rows) -> TensorField:
         """Gives each point of `field` the row of its cell, or 0.
@@ -246,7 +253,7 @@ class SparseTensor(Rows):
     def interpolate(self, field: TensorField) -> TensorField:
         """`sample` at the points of a field."""
         expect_kind("field", field, TensorField)
-        return field.on(self.sample(field.manager.points(field.key)), field.key)
+        return field.on(self.sample(field.manager._points(field.key)), field.key)
 
     def to_dense(self, shape: Any = None, origin: Any = 0, contract: bool = True) -> torch.Tensor:
         """[B, C, X1 .. XD] with the row at x in `(x - origin) / tensor_stride`, and 0 elsewhere.
@@ -254,7 +261,7 @@ class SparseTensor(Rows):
         `shape` defaults to the least that holds every row, and its C is ignored. Only `contract` divides.
         """
         steps = [max(step, 1) if contract else 1 for step in self.key.tensor_stride]
-        return to_dense(self.features, self.manager.points(self.key), shape, origin, steps)
+        return to_dense(self.features, self.manager._points(self.key), shape, origin, steps)
 
 
 class TensorField(Rows):
@@ -265,12 +272,12 @@ class TensorField(Rows):
         expect_features(features, points.shape[0], points.device)
         self.features = features
         self.manager = _manager_for(dimension, manager)
-        self.key = self.manager.insert_field(points)
+        self.key = self.manager._insert_field(points)
 
     def voxelize(self, tensor_stride: Any = 1, reduction: str = "mean", onto: MapKey | None = None) -> SparseTensor:
         """Reduces the points of each cell: "first", "sum", "mean" or "max". `onto` gives the cells and their stride."""
         expect_reduction(reduction, "first")
-        key = self.manager.voxelized(self.key, tensor_stride) if onto is None else onto
+        key = self.manager.voxelized(self.key, tensor_stride) if onto is None else self.manager._held(onto)
         links = self.manager.cell_links(self.key, key)
         first = reduction == "first"
         features = links.firsts().copy(self.features) if first else links.scatter(self.features, reduction)
@@ -279,7 +286,7 @@ class TensorField(Rows):
     def splat(self) -> SparseTensor:
         """Adds each point to the 2 ** D integer corners around it, with multilinear weights."""
         key = self.manager.splatted(self.key)
-        links = self.manager.corner_links(self.manager.points(self.key), key, self.dtype)
+        links = self.manager.corner_links(self.manager._points(self.key), key, self.dtype)
         return new_rows(self.sparse_type, links.scatter(self.features), self.manager, key)
 
 

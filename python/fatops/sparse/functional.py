@@ -58,10 +58,10 @@ def _output_key(
     if onto is None:
         return manager.output_key(x.key, window, transposed, expand)
     if isinstance(onto, MapKey):
-        return onto
+        return manager._held(onto)
     if isinstance(onto, torch.Tensor):
         stride = 1 if expand else window.output_stride(x.key.tensor_stride, transposed)
-        return manager.insert(onto.to(x.device), stride)
+        return manager._insert(onto.to(x.device), stride, "", x.key)
     expect_kind("the output's coordinates", onto, SparseTensor)
     expect_one_manager(x, onto)
     return onto.key
@@ -163,18 +163,11 @@ def global_pool(x: Rows, reduction: str = "mean") -> SparseTensor:
 
 
 def broadcast(pooled: SparseTensor, x: Self) -> Self:
-    """Gives each row of `x` the row that `pooled`, a result of global pooling, has for its batch item."""
+    """Gives each row of `x` the one row that `pooled`, such as a result of global pooling, has for its batch item."""
     expect_kind("the input", x, Rows)
     expect_kind("the global tensor", pooled, SparseTensor)
     expect_one_manager(x, pooled)
-    if any(pooled.key.tensor_stride):
-        stride = list(pooled.key.tensor_stride)
-        raise ValueError(f"the global tensor must come from global pooling, with tensor stride 0, got {stride}")
-    links = x.manager.cell_links(x.key, pooled.key)
-    if pooled.key != x.manager.origins() and bool((links.targets < 0).any()):
-        batches = x.manager.points(pooled.key)[:, 0].tolist()
-        raise ValueError(f"the global tensor must have a row for each batch index of the input, got only {batches}")
-    return x.on(links.copy(pooled.features), x.key)
+    return x.on(x.manager.item_links(x.key, pooled.key).copy(pooled.features), x.key)
 
 
 def instance_norm(
@@ -215,7 +208,8 @@ def union(first: SparseTensor, *others: SparseTensor) -> SparseTensor:
             raise ValueError(f"the tensors must have as many channels, got {first.shape[1]} and {x.shape[1]}")
     key = first.manager.union([x.key for x in tensors])
     rows = first.manager[key]
-    return first.on(RowLinks.of_index(rows.inverse, len(rows)).scatter(torch.cat([x.features for x in tensors])), key)
+    links = RowLinks.of_index(rows._arrays().inverse, len(rows))
+    return first.on(links.scatter(torch.cat([x.features for x in tensors])), key)
 
 
 def cat(first: Self, *others: Self) -> Self:

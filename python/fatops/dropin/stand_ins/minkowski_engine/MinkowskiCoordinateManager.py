@@ -9,7 +9,9 @@ import torch
 from fatops import sparse
 from fatops._arguments import as_int, as_ints
 from fatops.sparse import MapKey
+from fatops.sparse._cache import Family, Stride
 from fatops.sparse._manager import expect_name
+from fatops.sparse._naming import Naming
 from fatops.sparse._tensor import expect_kind
 
 from ._enums import RegionType
@@ -18,6 +20,7 @@ from .MinkowskiKernelGenerator import KernelGenerator
 __all__ = [
     "CoordinateManager",
     "CoordinateMapKey",
+    "CoordsManager",
     "set_coordinate_map_type",
     "set_gpu_allocator",
     "set_memory_manager_backend",
@@ -43,14 +46,17 @@ class CoordinateMapKey:
 
     @classmethod
     def of(cls, value: MapKey) -> CoordinateMapKey:
-        key = cls(1 + len(value.tensor_stride))
-        key.value = value
+        key = object.__new__(cls)
+        key.hold(value)
         return key
+
+    def hold(self, value: MapKey) -> None:
+        """Sets it to a key from a manager, which keeps that map alive."""
+        self.value, self._size = value, 1 + len(value.tensor_stride)
 
     def set_key(self, tensor_stride: Any, string_id: str = "") -> None:
         stride = as_ints("tensor_stride", tensor_stride, len(tensor_stride), 0)
-        self.value = MapKey(tuple(stride), expect_name(string_id))
-        self._size = 1 + len(tensor_stride)
+        self.hold(MapKey(tuple(stride), expect_name(string_id)))
 
     def is_key_set(self) -> bool:
         return self.value is not None
@@ -89,7 +95,21 @@ def target_of(coordinates: Any) -> Any:
     return coordinates.value if isinstance(coordinates, CoordinateMapKey) else coordinates
 
 
+class _FirstOfItsStride(Naming):
+    """The original's rule: a new map is named "" if that is free, and a transposed layer lands there from anywhere."""
+
+    def home(self, unnamed: Family, source: Family | None, stride: Stride) -> Family:
+        return unnamed
+
+
+class CoordsManager:
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        raise DeprecationWarning("CoordsManager belongs to MinkowskiEngine 0.4: use CoordinateManager")
+
+
 class CoordinateManager(sparse.CoordinateManager):
+    _naming = _FirstOfItsStride()
+
     def __init__(
         self,
         D: int = 0,
@@ -106,16 +126,47 @@ class CoordinateManager(sparse.CoordinateManager):
         self, coordinates: torch.Tensor, tensor_stride: Any = 1, string_id: str = ""
     ) -> tuple[CoordinateMapKey, tuple[torch.Tensor, torch.Tensor]]:
         key = self.insert(coordinates, tensor_stride, string_id)
-        return CoordinateMapKey.of(key), (self[key].unique_index.clone(), self[key].inverse.clone())
+        return CoordinateMapKey.of(key), self.source_rows(key)
+
+    def insert_field(  # type: ignore[override]
+        self, coordinates: torch.Tensor, tensor_stride: Any = 1, string_id: str = ""
+    ) -> CoordinateMapKey:
+        return CoordinateMapKey.of(self._insert_field(coordinates, tensor_stride, expect_name(string_id)))
+
+    def field_to_sparse_insert_and_map(
+        self, field_map_key: CoordinateMapKey, sparse_tensor_stride: Any, sparse_tensor_string_id: str = ""
+    ) -> tuple[CoordinateMapKey, tuple[torch.Tensor, torch.Tensor]]:
+        key = self.voxelized(map_key(field_map_key), sparse_tensor_stride, sparse_tensor_string_id)
+        return CoordinateMapKey.of(key), self.source_rows(key)
+
+    def field_to_sparse_keys(self, field_map_key: CoordinateMapKey) -> list[CoordinateMapKey]:
+        """The maps onto which a field has been voxelised, or from which it has been sliced."""
+        field = map_key(field_map_key)
+        slots = [(key, self._slot("cells", field, key, False)) for key, _ in self._all_maps() if any(key.tensor_stride)]
+        return [CoordinateMapKey.of(key) for key, (derived, entry) in slots if entry in derived]
+
+    def exists_field_to_sparse(self, field_map_key: CoordinateMapKey, sparse_map_key: CoordinateMapKey) -> bool:
+        return sparse_map_key in self.field_to_sparse_keys(field_map_key)
+
+    def get_field_to_sparse_map(
+        self, field_map_key: CoordinateMapKey, sparse_map_key: CoordinateMapKey
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each cell's first point, and each point's cell."""
+        links = self.cell_links(map_key(field_map_key), map_key(sparse_map_key))
+        return links.firsts().targets[:, 0].long(), links.targets[:, 0].long()
+
+    def get_unique_coordinate_map_key(self, tensor_stride: Any) -> tuple[list[int], str]:
+        """A stride and a name that no map has."""
+        return as_ints("tensor_stride", tensor_stride, self.dimension, 0), self._new_family("unique").name
 
     def stride(self, coordinate_map_key: Any, stride: Any, string_id: str = "") -> CoordinateMapKey:
         return CoordinateMapKey.of(self.strided(self._key(coordinate_map_key), stride, string_id))
 
     def size(self, coordinate_map_key: Any) -> int:
-        return len(self.points(self._key(coordinate_map_key)))
+        return len(self._points(self._key(coordinate_map_key)))
 
     def get_coordinates(self, coords_key_or_tensor_strides: Any) -> torch.Tensor:
-        return self.points(self._key(coords_key_or_tensor_strides)).clone()
+        return self.points(self._key(coords_key_or_tensor_strides))
 
     get_coordinate_field = get_coordinates
 
@@ -148,7 +199,7 @@ class CoordinateManager(sparse.CoordinateManager):
             raise ValueError("in_keys must hold at least one key, got none")
         expect_kind("out_key", out_key, CoordinateMapKey)
         union = self.union(keys)
-        out_key.set_key(*union)
+        out_key.hold(union)
         parts = self[union].inverse.split([len(self[key]) for key in keys])
         return [torch.stack([torch.arange(len(rows), device=rows.device), rows]) for rows in parts]
 
@@ -164,6 +215,8 @@ class CoordinateManager(sparse.CoordinateManager):
         is_transpose: bool = False,
         is_pool: bool = False,
     ) -> dict[int, torch.Tensor]:
+        if set(as_ints("kernel_size", kernel_size, self.D)) == {1}:
+            region_type = RegionType.HYPER_CUBE
         generator = KernelGenerator(kernel_size, stride, dilation, False, region_type, region_offset, dimension=self.D)
         window = generator.window()
         if is_pool and window.tiles:
@@ -179,6 +232,9 @@ class CoordinateManager(sparse.CoordinateManager):
         self, key: CoordinateMapKey, samples: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         return listed_corners(self.corner_links(samples, map_key(key), samples.dtype))
+
+    def _get_coordinate_map_key(self, key_or_tensor_strides: Any) -> CoordinateMapKey:
+        return CoordinateMapKey.of(self._held(self._key(key_or_tensor_strides)))
 
     def _key(self, key: Any) -> MapKey:
         """A tensor stride stands for the first map that has it."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
+import torch
 from torch.nn import functional
 
 from fatops.sparse._tensor import Rows, expect_kind
@@ -21,6 +22,11 @@ _LOSSES = (
     *("l1_loss", "mse_loss", "multi_margin_loss", "multilabel_margin_loss", "multilabel_soft_margin_loss", "nll_loss"),
     *("poisson_nll_loss", "smooth_l1_loss", "soft_margin_loss"),
 )
+
+
+def _wrap_tensor(input: Rows, F: torch.Tensor) -> Rows:
+    expect_kind("the input", input, Rows)
+    return input.with_features(F)
 
 
 def _lift(name: str) -> Callable[..., Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,7 +13,16 @@ from fatops.sparse import Window
 from ._enums import RegionType
 from .MinkowskiCommon import MinkowskiModuleBase
 
-__all__ = ["KernelGenerator"]
+__all__ = ["KernelGenerator", "KernelRegion", "convert_region_type", "get_kernel_volume"]
+
+
+class KernelRegion(NamedTuple):
+    kernel_size: Any
+    kernel_stride: Any
+    kernel_dilation: Any
+    region_type: Any
+    offset: Any
+    D: int
 
 
 class KernelGenerator:
@@ -29,8 +38,7 @@ class KernelGenerator:
         axis_types: Any = None,
         dimension: Any = -1,
     ) -> None:
-        if not isinstance(region_type, RegionType):
-            raise TypeError(f"region_type must be a RegionType, got {region_type!r}")
+        region_type = RegionType(as_int("region_type", region_type, 0, len(RegionType.__members__) - 1))
         self.dimension = as_int("dimension", dimension, 1, 1023)
         self.kernel_size = as_ints("kernel_size", kernel_size, self.dimension)
         self.kernel_stride = as_ints("stride", stride, self.dimension)
@@ -53,6 +61,34 @@ class KernelGenerator:
     def get_kernel(self, tensor_stride: Any, is_transpose: bool) -> tuple[RegionType, torch.Tensor, int]:
         offsets = [] if self.region_type == RegionType.HYPER_CUBE else self.window().offsets
         return self.region_type, torch.tensor(offsets, dtype=torch.int32), self.kernel_volume
+
+
+def get_kernel_volume(region_type: Any, kernel_size: Any, region_offset: Any, axis_types: Any, dimension: int) -> int:
+    return KernelGenerator(kernel_size, 1, 1, False, region_type, region_offset, dimension=dimension).kernel_volume
+
+
+def convert_region_type(
+    region_type: Any,
+    tensor_stride: Any,
+    kernel_size: Any,
+    up_stride: Any,
+    dilation: Any,
+    region_offset: Any,
+    axis_types: Any,
+    dimension: int,
+    center: bool = True,
+) -> tuple[RegionType, torch.Tensor, int]:
+    """As `KernelGenerator.get_kernel`."""
+    generator = KernelGenerator(kernel_size, 1, dilation, False, region_type, region_offset, dimension=dimension)
+    return generator.get_kernel(tensor_stride, False)
+
+
+def save_ctx(
+    ctx: Any, kernel_generator: KernelGenerator, in_coords_key: Any, out_coords_key: Any, coordinate_manager: Any
+) -> Any:
+    ctx.kernel_generator, ctx.coordinate_manager = kernel_generator, coordinate_manager
+    ctx.in_coordinate_map_key, ctx.out_coordinate_map_key = in_coords_key, out_coords_key
+    return ctx
 
 
 def generator_of(

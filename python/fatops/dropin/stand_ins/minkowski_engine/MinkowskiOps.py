@@ -59,6 +59,9 @@ def sum(*sparse_tensors: Any) -> Any:
     return functools.reduce(operator.add, _operands(sparse_tensors))
 
 
+_sum = sum
+
+
 def mean(*sparse_tensors: Any) -> Any:
     tensors = _operands(sparse_tensors)
     return sum(tensors) / len(tensors)

@@ -9,7 +9,7 @@ import torch
 
 from fatops import sparse
 from fatops.sparse._dense import as_corner, dense_index
-from fatops.sparse._tensor import Rows
+from fatops.sparse._tensor import Rows, expect_kind, expect_one_manager
 
 from .MinkowskiCoordinateManager import CoordinateManager, CoordinateMapKey
 from .MinkowskiTensor import SparseTensorQuantizationMode, Tensor, manager_for, moved, reduction_of
@@ -55,11 +55,11 @@ class SparseTensor(Tensor, sparse.SparseTensor):
 
     @property
     def unique_index(self) -> torch.Tensor:
-        return self.manager.source_rows(self.key)[0].clone()
+        return self.manager.source_rows(self.key)[0]
 
     @property
     def inverse_mapping(self) -> torch.Tensor:
-        return self.manager.source_rows(self.key)[1].clone()
+        return self.manager.source_rows(self.key)[1]
 
     def slice(self, X: Any) -> Any:
         field: Any = super().slice(X)
@@ -95,19 +95,35 @@ class SparseTensor(Tensor, sparse.SparseTensor):
         if max_coords is not None:
             ends = zip(self._corner("max_coords", max_coords)[0].tolist(), corner[0].tolist(), steps)
             shape = [len(self.batch_rows()), 0, *((high - low) // step + 1 for high, low, step in ends)]
-        index, sizes = dense_index(self.manager.points(self.key), shape, corner, steps)
+        index, sizes = dense_index(self.manager._points(self.key), shape, corner, steps)
         result = torch.sparse_coo_tensor(index.t(), self.features, [*sizes, self.shape[1]])
         return result, corner, torch.tensor(self.tensor_stride, dtype=torch.int32)
 
     def _corner(self, name: str, given: Any) -> torch.Tensor:
         """int32 [1, D]: `given`, or else the least coordinate on each axis."""
         if given is None and len(self):
-            return self.manager.points(self.key)[:, 1:].amin(0, keepdim=True)
+            return self.manager._points(self.key)[:, 1:].amin(0, keepdim=True)
         device = given.device if isinstance(given, torch.Tensor) else None
         return torch.tensor([as_corner(name, 0 if given is None else given, self.D)], dtype=torch.int32, device=device)
 
 
 Tensor.sparse_type = SparseTensor
+
+
+def _get_coordinate_map_key(
+    input: SparseTensor, coordinates: Any = None, tensor_stride: Any = 1, expand_coordinates: bool = False
+) -> CoordinateMapKey:
+    """For hand-written layers: the output key for a layer's second argument, or one that the operation is to set."""
+    expect_kind("the input", input, SparseTensor)
+    if coordinates is None or expand_coordinates:
+        return CoordinateMapKey(1 + input.D)
+    if isinstance(coordinates, CoordinateMapKey):
+        return coordinates
+    if isinstance(coordinates, torch.Tensor):
+        return CoordinateMapKey.of(input.manager.insert(coordinates.to(input.device), tensor_stride))
+    expect_kind("coordinates", coordinates, SparseTensor)
+    expect_one_manager(input, coordinates)
+    return coordinates.coordinate_key
 
 
 def tensor_at(features: torch.Tensor, key: CoordinateMapKey, manager: CoordinateManager) -> SparseTensor:
@@ -118,5 +134,5 @@ def tensor_at(features: torch.Tensor, key: CoordinateMapKey, manager: Coordinate
 def features_of(result: Rows, key: CoordinateMapKey | None) -> torch.Tensor:
     """For the autograd functions, which report where their result lies by setting a key."""
     if key is not None and not key.is_key_set():
-        key.set_key(*result.key)
+        key.hold(result.key)
     return result.features

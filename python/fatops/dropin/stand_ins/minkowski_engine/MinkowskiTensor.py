@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from fatops._arguments import as_int
-from fatops.sparse._tensor import Rows, Self, expect_features, expect_points
+from fatops._cached.with_torch import CachedTensors, is_compiling
+from fatops.sparse._tensor import Rows, Self, expect_features, expect_points, expect_same_rows
 
 from .MinkowskiCoordinateManager import CoordinateManager, CoordinateMapKey, map_key
 
@@ -44,6 +45,9 @@ _REDUCTIONS = {
     SparseTensorQuantizationMode.NO_QUANTIZATION: "first",
     SparseTensorQuantizationMode.MAX_POOL: "max",
 }
+
+COORDINATE_MANAGER_DIFFERENT_ERROR = "the tensors must have one coordinate manager"
+COORDINATE_KEY_DIFFERENT_ERROR = "the tensors must have one coordinate map key"
 
 _mode = SparseTensorOperationMode.SEPARATE_COORDINATE_MANAGER
 _shared_manager: CoordinateManager | None = None
@@ -102,13 +106,15 @@ def _checked(manager: Any) -> CoordinateManager:
 
 class Tensor(Rows):
     _C: torch.Tensor | None = None
+    _copied: CachedTensors | None = None
 
     def _attach(self, features: torch.Tensor, coordinates: Any, key: Any, manager: Any) -> None:
         """Puts the features on rows that exist."""
         if (coordinates is None) == (key is None):
             raise ValueError(f"either coordinates or a key must be given, got {'neither' if key is None else 'both'}")
-        self.manager, self.key = _checked(manager), map_key(key)
-        expect_features(features, self.manager.points(self.key).shape[0], self.manager.device)
+        self.manager = _checked(manager)
+        self.key = self.manager._held(map_key(key))
+        expect_features(features, self.manager._points(self.key).shape[0], self.manager.device)
         self.features = features
 
     @property
@@ -124,11 +130,25 @@ class Tensor(Rows):
     @property
     def coordinates(self) -> torch.Tensor:
         """This tensor's own copy, so that writing to it cannot damage the map."""
-        if self._C is None:
-            self._C = self.manager.points(self.key).clone()
-        return self._C
+        if self._copied is not None:
+            self._copied.get()  # Waits for the stream that made it.
+        if self._C is not None:
+            return self._C
+        return self._get_coordinates() if is_compiling() else CachedTensors.complete(self._keep_coordinates)
 
     C = coordinates
+
+    def _get_coordinates(self) -> torch.Tensor:
+        return self.manager.points(self.key)
+
+    def _keep_coordinates(self) -> torch.Tensor:
+        coordinates = self._get_coordinates()
+        if not CachedTensors.is_capturing(coordinates):
+            self._C, self._copied = coordinates, CachedTensors((coordinates,))
+        return coordinates
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_copied": None}
 
     @property
     def D(self) -> int:
@@ -180,7 +200,7 @@ class Tensor(Rows):
     def decomposition_permutations(self) -> list[torch.Tensor]:
         return self.batch_rows()
 
-    _batchwise_row_indices = decomposition_permutations
+    _batchwise_row_indices = _sorted_batchwise_row_indices = decomposition_permutations
 
     @property
     def decomposed_coordinates(self) -> list[torch.Tensor]:
@@ -202,6 +222,12 @@ class Tensor(Rows):
 
     def coordinates_and_features_at(self, batch_index: int) -> tuple[torch.Tensor, torch.Tensor]:
         return self.coordinates_at(batch_index), self.features_at(batch_index)
+
+    def _is_same_key(self, other: Rows) -> None:
+        expect_same_rows(self, other)
+
+    __idiv__ = Rows.__itruediv__
+    __power__ = Rows.__pow__
 
     def _rows_at(self, batch_index: int) -> torch.Tensor:
         rows, batch_index = self.batch_rows(), as_int("batch_index", batch_index)

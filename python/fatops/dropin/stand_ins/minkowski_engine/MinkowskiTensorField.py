@@ -6,15 +6,26 @@ from typing import Any
 
 import torch
 
-from fatops.sparse import MapKey
+from fatops._arguments import as_int
+from fatops._cached.with_torch import is_differentiated
+from fatops._coordinates import MAX_CORNER_AXES
+from fatops.sparse import MapKey, Window
 from fatops.sparse import TensorField as _Field
 from fatops.sparse._checks import as_numbers
-from fatops.sparse._tensor import expect_features
+from fatops.sparse._tensor import expect_features, expect_points
 
 from .MinkowskiCoordinateManager import CoordinateManager, CoordinateMapKey, map_key
 from .MinkowskiTensor import SparseTensorQuantizationMode, Tensor, manager_for, moved, reduction_of
 
 __all__ = ["TensorField"]
+
+
+def create_splat_coordinates(coordinates: torch.Tensor) -> torch.Tensor:
+    """int32 [n * 2 ** D, 1 + D]: the integer corners around each point, with duplicates."""
+    dimension = as_int("the dimension", expect_points("coordinates", coordinates), 1, MAX_CORNER_AXES)
+    corners = [[0, *offset] for offset in Window(dimension, 2).offsets]
+    cells = coordinates.detach().double().floor().int()
+    return (cells[:, None] + cells.new_tensor(corners)).flatten(0, 1)
 
 
 class TensorField(Tensor, _Field):
@@ -41,19 +52,24 @@ class TensorField(Tensor, _Field):
         else:
             self.manager = manager_for(coordinates, coordinate_manager)
             expect_features(features, len(coordinates), coordinates.device)
-            points = as_numbers("coordinates", coordinates).float()
-            self.features, self.key = features, self.manager.insert_field(points, tensor_stride)
+            points = coordinates if coordinates.is_floating_point() else as_numbers("coordinates", coordinates)
+            self.features, self.key = features, self.manager._insert_field(points.float(), tensor_stride)
         if requires_grad is not None:
             self.features.requires_grad_(requires_grad)
 
     @property
     def coordinates(self) -> torch.Tensor:
-        """A field that was sliced from a sparse tensor keeps exact integers underneath."""
-        if self._C is None:
-            self._C = self.manager.points(self.key).to(torch.float32, copy=True)
-        return self._C
+        points = self.manager._points(self.key)
+        # A copy that is kept would carry the derivatives of the mode in which it was first asked for.
+        return self._get_coordinates() if self._C is None and is_differentiated(points) else super().coordinates
 
     C = coordinates
+
+    def _get_coordinates(self) -> torch.Tensor:
+        """A field that was sliced from a sparse tensor keeps exact integers underneath."""
+        return self.manager._points(self.key).to(torch.float32, copy=True)
+
+    _get_coordinate_field = _get_coordinates
 
     def on(self, features: torch.Tensor, key: MapKey) -> TensorField:
         result = super().on(features, key)

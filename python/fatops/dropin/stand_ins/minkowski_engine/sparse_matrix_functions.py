@@ -12,7 +12,7 @@ from fatops.sparse._checks import as_index, expect_tensor
 
 from .MinkowskiCommon import Function
 
-__all__ = ["MinkowskiSPMMAverageFunction", "MinkowskiSPMMFunction", "spmm"]
+__all__ = ["MinkowskiSPMMAverageFunction", "MinkowskiSPMMFunction", "spmm", "spmm_average"]
 
 
 def _links(name: str, index: torch.Tensor, count: int, rows: int, device: torch.device) -> RowLinks:
@@ -70,6 +70,16 @@ def spmm(
 ) -> torch.Tensor:
     """Only `mat` gets a gradient."""
     return reduce_pairs(mat, cols, rows, _checked_rows(size, mat), "sum", vals)
+
+
+def spmm_average(
+    rows: torch.Tensor, cols: torch.Tensor, size: Any, mat: torch.Tensor, cuda_spmm_alg: int = 1
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The mean of each row's entries, and the matrix that takes it: int32 indices [2, n], sorted by row, and values."""
+    result = MinkowskiSPMMAverageFunction.apply(rows, cols, size, mat)
+    ordered, order = rows.to(mat.device).long().sort(stable=True)
+    values = 1 / ordered.bincount()[ordered].double()
+    return result, torch.stack([ordered, cols.to(mat.device).long()[order]]).int(), values.to(mat.dtype)
 
 
 class MinkowskiSPMMFunction(Function):

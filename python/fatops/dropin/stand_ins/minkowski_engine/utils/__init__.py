@@ -6,6 +6,7 @@ from .coords import get_coords_map
 from .gradcheck import gradcheck
 from .init import kaiming_normal_
 from .quantization import fnv_hash_vec, ravel_hash_vec, sparse_quantize, unique_coordinate_map
+from .summary import summary
 
 __all__ = [
     "SparseCollation",
@@ -18,6 +19,7 @@ __all__ = [
     "ravel_hash_vec",
     "sparse_collate",
     "sparse_quantize",
+    "summary",
     "unique_coordinate_map",
 ]
 __getattr__ = refusal(__name__)

@@ -3,14 +3,29 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from typing import Any
 
 import numpy as np
 import torch
 
-from fatops.sparse import quantize
+from fatops import sparse
+from fatops._arguments import as_float
 from fatops.sparse._data import as_positions
+
+
+def _divided(points: Any, size: Any) -> Any:
+    """By the points' own library, whose choice of precision decides the voxel of a point near a border."""
+    is_list = hasattr(size, "__len__") and getattr(size, "ndim", 1) > 0
+    sizes = [as_float("quantization_size", item) for item in (size if is_list else [size])]
+    if (is_list and len(sizes) != points.shape[1]) or not all(0 < item < math.inf for item in sizes):
+        raise ValueError(f"quantization_size must be one positive, finite number or {points.shape[1]}, got {size!r}")
+    if not is_list:
+        return points if sizes == [1] else points / (sizes[0] if isinstance(size, torch.Tensor) else size)
+    if isinstance(points, torch.Tensor):
+        return points / torch.tensor(sizes, device=points.device)
+    return points / np.asarray(size.cpu() if isinstance(size, torch.Tensor) else size)
 
 
 def sparse_quantize(
@@ -30,9 +45,11 @@ def sparse_quantize(
         raise TypeError(f"features must be an array with a row for each coordinate, got {features!r}")
     if features is not None and len(features) != len(points):
         raise ValueError(f"features must have a row for each of {len(points)} coordinates, got {len(features)}")
+    if quantization_size is not None:
+        points = as_positions("coordinates", _divided(coordinates, quantization_size))
     if torch.device(device).type != "cpu":
         points = points.to(device)
-    voxels = quantize(points, 1 if quantization_size is None else quantization_size)
+    voxels = sparse.quantize(points)
 
     def returned(tensor: torch.Tensor) -> Any:
         return tensor.cpu().numpy() if labels is not None and isinstance(coordinates, np.ndarray) else tensor
@@ -54,8 +71,23 @@ def sparse_quantize(
 
 
 def unique_coordinate_map(coordinates: torch.Tensor, tensor_stride: Any = 1) -> tuple[torch.Tensor, torch.Tensor]:
-    voxels = quantize(coordinates)
+    voxels = sparse.quantize(coordinates)
     return voxels.first_points, voxels.inverse
+
+
+def quantize(coords: Any) -> list[Any]:
+    """The first row of each distinct coordinate, and the inverse of that, in the library of `coords`."""
+    return _like(coords, sparse.quantize(as_positions("coords", coords).int())[1:])
+
+
+def quantize_label(coords: Any, labels: Any, ignore_label: int) -> list[Any]:
+    """The same, and each voxel's label."""
+    voxels = sparse.quantize(coords)
+    return _like(coords, [*voxels[1:], voxels.labels(labels, ignore_label)])
+
+
+def _like(coords: Any, results: Any) -> list[Any]:
+    return [result.numpy() if isinstance(coords, np.ndarray) else result for result in results]
 
 
 def _columns(arr: Any) -> np.ndarray:
