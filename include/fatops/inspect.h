@@ -18,7 +18,8 @@ using FatbinVisitor = void (*)(const FatbinReport& fatbin, void* user);
 /// Receives each library's name, and the caller's `user` pointer. It must not throw.
 using LibraryVisitor = void (*)(const char* name, void* user);
 
-/// Visits the fatbins in the bytes of a shared library, program, object, static library, fatbin or cubin.
+/// Visits the fatbins in the bytes of a shared library, program, object, static library, fatbin or cubin,
+/// built for Linux (64-bit ELF) or for Windows (PE and COFF).
 /// The bytes need not be trusted: malformed ones give `Code::invalid_argument`, possibly after some visits.
 FATOPS_API Status for_each_fatbin(const void* file, size_t size, FatbinVisitor visit, void* user);
 
@@ -26,7 +27,7 @@ FATOPS_API Status for_each_fatbin(const void* file, size_t size, FatbinVisitor v
 FATOPS_API Status for_each_needed_library(const void* file, size_t size, LibraryVisitor visit, void* user);
 
 /// Sets `*index` to the one of `names` ("sm_90a", "compute_80") that the driver takes for a GPU of `capability`
-/// (86 for 8.6), or to -1 if none fits.
+/// (86 for 8.6), or to -1 if none is sure to fit. Machine code never counts across a Jetson and another GPU.
 FATOPS_API Status choose_image(const char* const* names, int32_t count, int32_t capability, int32_t* index);
 
 /// Checks `selected_image` by launching a kernel from `op`'s module on a GPU, and waiting for what it writes.

@@ -35,7 +35,9 @@ void for_each_member(Bytes archive, const std::function<void(Bytes)>& visit) {
     if (header.starts_with(kBsdLongName)) {
       member.take(read_decimal(fields.ar_name + kBsdLongName.size(), std::end(fields.ar_name)));
     }
-    visit(member);
+    // "/123" is a member with a long name. Every other name that starts with a slash is a table.
+    const bool is_table = fields.ar_name[0] == '/' && (fields.ar_name[1] < '0' || fields.ar_name[1] > '9');
+    if (!is_table) visit(member);
   }
 }
 

@@ -1,4 +1,4 @@
-// Splits a static library, in the format of GNU or BSD `ar`, into its members.
+// Splits a static library, in the format of GNU or BSD `ar` or of Microsoft's `lib`, into its members.
 #pragma once
 
 #include <functional>
@@ -9,7 +9,7 @@ namespace fatops::detail {
 
 bool is_archive(Bytes file);
 
-// The tables of symbols and long names come as members too. Throws if the bytes are malformed.
+// Leaves out the tables of symbols and long names, but for BSD's. Throws if the bytes are malformed.
 void for_each_member(Bytes archive, const std::function<void(Bytes)>& visit);
 
 }  // namespace fatops::detail

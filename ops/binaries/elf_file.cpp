@@ -26,7 +26,7 @@ Bytes ElfFile::contents(const Elf64_Shdr& section) const {
   return section.sh_type == SHT_NOBITS ? Bytes{} : file_.slice(section.sh_offset, section.sh_size);
 }
 
-ElfFile::Section ElfFile::section(const std::string& name) const {
+Section ElfFile::section(const std::string& name) const {
   Section found;
   for (size_t index = 0; index < table_.size / sizeof(Elf64_Shdr); ++index) {
     const Elf64_Shdr candidate = section_header(index);

@@ -6,22 +6,18 @@
 #include <string>
 #include <vector>
 
-#include "binaries/bytes.h"
+#include "binaries/section.h"
 
 namespace fatops::detail {
 
 class ElfFile {
  public:
-  struct Section {
-    Bytes bytes;
-    uint64_t address = 0;
-  };
-
   static bool recognises(Bytes file) { return file.starts_with("\177ELF\2\1"); }
 
   explicit ElfFile(Bytes file);
 
   const Elf64_Ehdr& header() const { return header_; }
+  bool is_object() const { return header_.e_type == ET_REL; }
 
   // Empty if there is none. A linker merges the sections of one name, so two of them are refused.
   Section section(const std::string& name) const;

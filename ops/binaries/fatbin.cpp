@@ -71,6 +71,9 @@ void Fatbin::add(const GpuImage& image) {
 
 bool starts_with_fatbin(Bytes bytes) { return bytes.size >= sizeof(kMagic) && bytes.read<uint32_t>(0) == kMagic; }
 
+// The magic number, version 1, and the header's size.
+bool contains_fatbin(Bytes bytes) { return bytes.contains({"\x50\xed\x55\xba\x01\x00\x10\x00", 8}); }
+
 std::vector<Fatbin> read_fatbins(Bytes section) {
   std::vector<Fatbin> fatbins;
   Bytes rest = section;

@@ -33,6 +33,9 @@ constexpr size_t kMaxFatbins = 100'000;  // PyTorch has some hundreds.
 
 bool starts_with_fatbin(Bytes bytes);
 
+// Whether the start of a fatbin's header occurs anywhere in bytes of an unknown format.
+bool contains_fatbin(Bytes bytes);
+
 // The fatbins in a `.nv_fatbin` section or a `.fatbin` file. Throws if the bytes are malformed.
 std::vector<Fatbin> read_fatbins(Bytes section);
 

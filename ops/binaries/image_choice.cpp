@@ -9,12 +9,17 @@ namespace fatops::detail {
 namespace {
 
 constexpr int kOldestArch = 50;
+constexpr int kJetsonArchs[] = {32, 53, 62, 72, 87, 101, 110};
+
+bool is_jetson(int arch) { return std::count(std::begin(kJetsonArchs), std::end(kJetsonArchs), arch) > 0; }
 
 bool fits(const GpuImage& image, int capability) {
   if (image.suffix == ArchSuffix::specific) return image.arch == capability;
-  const bool same_major = image.arch / 10 == capability / 10;
-  const bool any_major = image.kind == Image::Kind::ptx && image.suffix == ArchSuffix::none;
-  return image.arch <= capability && (same_major || any_major);
+  // NVIDIA promises binary compatibility only among desktop GPUs, so a Jetson is a family of its own.
+  const bool same_family =
+      is_jetson(image.arch) || is_jetson(capability) ? image.arch == capability : image.arch / 10 == capability / 10;
+  const bool any_family = image.kind == Image::Kind::ptx && image.suffix == ArchSuffix::none;
+  return image.arch <= capability && (same_family || any_family);
 }
 
 std::string list_images(const std::vector<GpuImage>& images) {

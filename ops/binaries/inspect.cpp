@@ -5,6 +5,7 @@
 #include <set>
 
 #include "binaries/archive.h"
+#include "binaries/coff_file.h"
 #include "binaries/elf_file.h"
 #include "binaries/fatbin.h"
 #include "binaries/image_choice.h"
@@ -43,9 +44,9 @@ GpuImage image_of_cubin(const ElfFile& cubin) {
   return {Image::Kind::sass, arch, suffix};
 }
 
-std::set<uint64_t> device_linked_addresses(const ElfFile& elf) {
+std::set<uint64_t> device_linked_addresses(Bytes wrappers) {
   std::set<uint64_t> addresses;
-  for (Bytes rest = elf.section(".nvFatBinSegment").bytes; rest.size >= sizeof(FatbinWrapper);) {
+  for (Bytes rest = wrappers; rest.size >= sizeof(FatbinWrapper);) {
     const auto wrapper = rest.take(sizeof(FatbinWrapper)).read<FatbinWrapper>(0);
     if (wrapper.version == FatbinWrapper::kDeviceLinked) addresses.insert(wrapper.address);
   }
@@ -62,9 +63,15 @@ class Walker {
       report(read_fatbins(file));
     } else if (ElfFile::recognises(file)) {
       read_elf(ElfFile(file), file);
+    } else if (CoffFile::recognises(file)) {
+      read_host_code(CoffFile(file));
     } else if (is_archive(file)) {
       if (depth == kMaxArchiveDepth) reject("archives may be nested ", kMaxArchiveDepth, " deep, got deeper ones");
-      for_each_member(file, [&](Bytes member) { read(member, depth + 1); });
+      for_each_member(file, [&](Bytes member) {
+        if (!read(member, depth + 1) && contains_fatbin(member)) {
+          reject("a member that holds GPU code must be a 64-bit ELF or a COFF object, got another format");
+        }
+      });
     } else {
       return false;
     }
@@ -79,15 +86,20 @@ class Walker {
       cubin.smallest = {Image::Kind::sass, file, std::nullopt, file.size};
       return report({cubin});
     }
-    const ElfFile::Section section = elf.section(".nv_fatbin");
+    read_host_code(elf);
+  }
+
+  template <typename File>
+  void read_host_code(const File& file) {
+    const Section section = file.section(".nv_fatbin");
     std::vector<Fatbin> fatbins = read_fatbins(section.bytes);
-    const std::vector<Fatbin> relocatable = read_fatbins(elf.section("__nv_relfatbin").bytes);
-    if (elf.header().e_type == ET_REL || fatbins.empty()) {
+    const std::vector<Fatbin> relocatable = read_fatbins(file.section("__nv_relfatbin").bytes);
+    if (file.is_object() || fatbins.empty()) {
       report(relocatable);
     } else if (!relocatable.empty()) {
       // The device link keeps only SASS. For another GPU, the driver links again from the PTX of the inputs.
       const Fatbin inputs = shared_by(relocatable);
-      const std::set<uint64_t> linked = device_linked_addresses(elf);
+      const std::set<uint64_t> linked = device_linked_addresses(file.section(".nvFatBinSegment").bytes);
       for (Fatbin& fatbin : fatbins) {
         if (linked.count(section.address + fatbin.offset) != 0) add_ptx(inputs, fatbin);
       }
@@ -143,7 +155,7 @@ Bytes checked_bytes(const void* file, size_t size, bool has_visitor) {
 Status for_each_fatbin(const void* file, size_t size, FatbinVisitor visit, void* user) {
   return guarded("for_each_fatbin", [&] {
     if (Walker(visit, user).read(checked_bytes(file, size, visit != nullptr), 0)) return;
-    reject("the file must be a 64-bit ELF file, a static library or a fatbin, got ",
+    reject("the file must be a 64-bit ELF file, a Windows binary, a static library or a fatbin, got ",
            size == 0 ? "an empty one" : "another format");
   });
 }

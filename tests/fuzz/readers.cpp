@@ -1,4 +1,4 @@
-// libFuzzer's entry into the fatbin, ELF and archive readers. `tests/fuzz/run` builds and runs it.
+// libFuzzer's entry into the fatbin, ELF, PE, COFF and archive readers. `tests/fuzz/run` builds and runs it.
 #include <cstdlib>
 #include <cstring>
 #include <vector>
