@@ -1,6 +1,7 @@
-"""Fatbins, ELF files and archives written byte by byte, for tests that need no compiler."""
+"""Fatbins, ELF and Windows binaries and archives written byte by byte, for tests that need no compiler."""
 
 import struct
+import uuid
 
 KERNEL = b".version 8.8\n.visible .entry scale() {}\n"
 NO_KERNEL = b".version 8.8\n"
@@ -39,6 +40,31 @@ def library(*fatbins, needs=()):
     strings = b"\0" + b"".join(name.encode() + b"\0" for name in needs)
     dynamic = b"".join(struct.pack("<qQ", 1, strings.index(name.encode())) for name in needs)
     return elf({".nv_fatbin": bytes(8).join(fatbins), ".dynstr": strings, ".dynamic": dynamic})
+
+
+def dll(sections, image_base=0x180000000):
+    """As Microsoft's linker writes it, with names cut to 8 bytes. Section i is at the address 4096 (i + 1)."""
+    optional = struct.pack("<H22xQ208x", 0x20B, image_base)
+    head = b"MZ".ljust(60, b"\0") + struct.pack("<I4sHH12xHH", 64, b"PE", 0x8664, len(sections), len(optional), 0x2022)
+    table, body = b"", b""
+    for index, (name, contents) in enumerate(sections.items(), 1):
+        stored = contents + b"\xcc" * (-len(contents) % 512)
+        table += struct.pack("<8sIIII16x", name.encode(), len(contents), 4096 * index, len(stored), 1024 + len(body))
+        body += stored
+    return (head + optional + table).ljust(1024, b"\0") + body
+
+
+def coff_object(name, contents, big=False):
+    """One section, whose name is in the string table after one symbol."""
+    start = (56 if big else 20) + 40
+    if big:
+        class_id = uuid.UUID("d1baa1c7-baee-4ba9-af20-faf66aa4dcb8").bytes_le
+        head = struct.pack("<HHHH4x16s16xIII", 0, 0xFFFF, 2, 0x8664, class_id, 1, start + len(contents), 1)
+    else:
+        head = struct.pack("<HH4xIIHH", 0x8664, 1, start + len(contents), 1, 0, 0)
+    section = struct.pack("<8s8xII16x", b"/4", len(contents), start)
+    strings = struct.pack("<I", len(name) + 5) + name.encode() + b"\0"
+    return head + section + contents + bytes(20 if big else 18) + strings
 
 
 def archive(*members):

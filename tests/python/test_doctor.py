@@ -37,6 +37,7 @@ RELEASE = Library(
 TORCH_1_13 = Torch("1.13.1+cu117", (11, 7), sass(37, 50, 60, 70, 75, 80, 86), dotted(35, 37, 50, 61, 70, 75, 80, 86))
 CU126 = Torch("2.7.1+cu126", (12, 6), sass(50, 60, 70, 75, 80, 86, 90), dotted(50, 61, 75, 80, 86, 89, 90, 100, 120))
 CU130 = Torch("2.11.0+cu130", (13, 0), sass(75, 80, 86, 90, 100, 120), CU126.known_archs)
+OTHER_TOOLKITS = (Nvcc("/old/bin/nvcc", (10, 2), (70, 75)), Nvcc("/a b/bin/nvcc", (12, 6), (80, 86)))
 CPU_TORCH = Torch("2.7.1+cpu")
 # A card, its capability, and the image that the release runs there.
 GEFORCE_920M = ("GeForce 920M", 35, None)
@@ -102,7 +103,7 @@ def test_a_gtx_1080_under_a_cu130_pytorch():
     expect(
         machine(GTX_1080, torch=CU130),
         ("pytorch-no-image", "fatops cannot mend PyTorch's own kernels", '"torch==2.11.*"', "/whl/cu126"),
-        ("build-nvcc-arch", "Unsupported gpu architecture 'compute_61'", "CUDA 11.0 to 12.9", "cuda-12.9.0"),
+        ("build-nvcc-arch", "Unsupported gpu architecture 'compute_61'", "CUDA 8.0 to 12.9", "cuda-12.6.0"),
     )
 
 
@@ -154,6 +155,61 @@ def test_a_pytorch_that_is_a_cpu_build_or_broken_or_too_new_for_the_driver():
     expect(machine(RTX_3090, torch=CPU_TORCH), ("pytorch-cpu-build", "cannot mend", '"torch==2.7.*"', "cu128"))
     expect(machine(RTX_3090, torch=Torch(error="ImportError: x")), ("pytorch-broken", "ImportError: x", "pip install"))
     expect(machine(RTX_3090, torch=CU130, cuda=(12, 4)), ("pytorch-driver-too-old", '"torch==2.11.*"', "cu128"))
+
+
+@pytest.mark.parametrize(
+    ("card", "cuda", "torch", "text"),
+    [
+        (RTX_4090, (13, 2), Torch("2.16.0+cpu"), '"torch==2.16.*"'),
+        (RTX_4090, (13, 2), Torch("3.0.1", error="ImportError"), '"torch==3.0.*"'),
+        (RTX_5090, (13, 2), dataclasses.replace(CU126, version="2.16.0+cu126"), '"torch==2.16.*"'),
+        (RTX_4090, (12, 8), dataclasses.replace(CU130, version="2.16.0+cu134", cuda=(13, 4)), "driver 580 or later"),
+        (RTX_4090, (13, 2), dataclasses.replace(CU130, version="2.20.0+cu140", cuda=(14, 0)), "the newest driver"),
+    ],
+)
+def test_a_pytorch_newer_than_the_table_is_not_downgraded(card, cuda, torch, text):
+    fixes = [problem.fix for problem in find_problems(machine(card, cuda=cuda, torch=torch, toolchain=Toolchain()))]
+    assert text in fixes[0]
+    assert not re.search(r"\b2\.(\d|1[0-4])\b", "\n".join(fixes))
+
+
+def test_a_downgrade_is_called_one():
+    problem = find_problems(machine(GTX_1080, torch=dataclasses.replace(CU130, version="2.16.0+cu130")))[0]
+    assert "This takes a downgrade, unless" in problem.fix
+    assert '"torch==2.14.*"' in problem.fix
+
+
+def test_a_toolkit_or_a_gpu_newer_than_the_table():
+    dropped_turing = Toolchain("/opt/cuda", Nvcc("/opt/cuda/bin/nvcc", (14, 0), (80, 90)))
+    (problem,) = find_problems(machine(("T4", 75, "sm_75"), torch=None, toolchain=dropped_turing))
+    assert "or later" not in problem.what
+    assert "cuda-12.9.0" in problem.fix
+    later_gpu = machine(("A later GPU", 130, "compute_120"), torch=None, toolchain=Toolchain())
+    expect(later_gpu, ("build-no-nvcc", "Install the newest CUDA toolkit"))
+
+
+def test_the_toolkit_builds_for_the_card_and_pytorch_accepts_it():
+    no_nvcc, *_ = find_problems(machine(RTX_4090, torch=TORCH_1_13, toolchain=Toolchain()))
+    assert "Install CUDA 11.8" in no_nvcc.fix
+    expect(machine(RTX_4090, torch=TORCH_1_13, toolchain=toolchain((11, 8))), ("build-unknown-arch",))
+
+
+def test_a_driver_is_no_newer_than_the_last_for_the_card():
+    old = machine(unused(GTX_1080), cuda=(11, 7), torch=TORCH_1_13)
+    expect(old, ("driver-too-old", "driver 525 to 580", "nvidia-driver-580"))
+    with_kepler = machine(GEFORCE_920M, unused(RTX_3090), cuda=(11, 4), torch=None, toolchain=toolchain((11, 4)))
+    expect(with_kepler, ("gpu-too-old",), ("driver-too-old", "Driver 470 is the last for cuda:0", "525 or later"))
+
+
+def test_a_jetson_is_not_given_a_desktops_packages():
+    described = machine(
+        ("Orin", 87, None), cuda=(12, 6), processor="aarch64", fatops=Library("0.1.0", (12, 6), sass(86))
+    )
+    problems = find_problems(described)
+    assert [problem.name for problem in problems[:2]] == ["fatops-no-image", "pytorch-no-image"]
+    assert "may not run" in problems[1].what
+    assert "JetPack" in problems[1].fix
+    assert not re.search("download.pytorch.org|ubuntu-drivers|release wheel", as_text(described, problems))
 
 
 def test_a_missing_driver():
@@ -214,9 +270,9 @@ def test_an_extension_that_does_not_load():
     expect(beside(None, None), ("extension-library", "needs PyTorch"))
     symbol = "undefined symbol: _ZNK2at6Tensor7optionsEv"
     expect(beside(CU126, f"/site/ops.so: {symbol}"), ("extension-symbol", symbol, "--no-build-isolation"))
-    # Its own package may load these first.
-    expect(beside(CU126, missing("libtorchaudio.so")))
-    expect(beside(CU126, "/site/ops.so: undefined symbol: avcodec_open2"))
+    expect(beside(CU126, missing("libopenblas.so.0")), ("extension-load", "the package that has libopenblas.so.0"))
+    expect(beside(CU126, "version `GLIBCXX_3.4.30' not found"), ("extension-load", "GLIBCXX_3.4.30", "libstdcxx-ng"))
+    expect(beside(CU126, "something new"), ("extension-load", '"something new"', "If `import ops` works", "Rebuild it"))
 
 
 @pytest.mark.parametrize(
@@ -240,7 +296,7 @@ def test_a_dropin_is_offered_where_one_covers_the_extension(module, offered, men
     ("tools", "environment", "fault"),
     [
         (Toolchain(), {}, ("build-no-nvcc", "CUDA_HOME environment variable is not set", "cuda-12.6.0")),
-        (Toolchain("/x", other_home="/a b"), {"CUDA_HOME": "/x"}, ("build-cuda-home", "export CUDA_HOME='/a b'")),
+        (Toolchain("/x", others=OTHER_TOOLKITS), {"CUDA_HOME": "/x"}, ("build-cuda-home", "export CUDA_HOME='/a b'")),
         (toolchain((11, 8)), {}, ("build-cuda-mismatch", "The detected CUDA version (11.8) mismatches", "cuda-12.6.0")),
         (toolchain((12, 1)), {}, ("build-cuda-mismatch", "mostly harmless")),
         (toolchain((12, 6), gcc=14), {}, ("build-gcc", "unsupported GNU version", "export CC=gcc-11 CXX=g++-11")),

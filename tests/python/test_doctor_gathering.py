@@ -103,7 +103,7 @@ def test_the_compilers(toolkit, monkeypatch):
     assert (found.home, found.nvcc, found.gcc) == (toolkit, Nvcc(f"{toolkit}/bin/nvcc", (11, 7), (35, 80), 11), 13)
     monkeypatch.setenv("CUDA_HOME", f"{toolkit}/bin")
     found = find_toolchain()
-    assert (found.home, found.nvcc, found.other_home) == (f"{toolkit}/bin", None, toolkit)
+    assert (found.home, found.nvcc, found.others[0].home) == (f"{toolkit}/bin", None, toolkit)
 
 
 def test_an_empty_lib64_hides_the_runtime_in_lib(toolkit, write, monkeypatch):
@@ -188,6 +188,20 @@ class _C: _cuda_getArchFlags = lambda: "sm_37 sm_86 compute_86"
 )
 def test_a_pytorch_that_is_absent_or_broken(beside_pytorch, source, expected):
     assert beside_pytorch(source)[0] == expected
+
+
+def test_a_broken_pytorch_still_gives_its_version(beside_pytorch, write):
+    write("torch/version.py", "__all__ = ['__version__']\n__version__ = '2.16.0+cu132'\n")
+    assert beside_pytorch("raise OSError('no')")[0] == Torch("2.16.0+cu132", error="OSError: no")
+
+
+def test_a_library_beside_an_extension_is_loaded_first(beside_pytorch, compile_library):
+    paths = [
+        compile_library("libown.so", "", "-Wl,-soname,libown.so"),
+        compile_library("ops.so", "", "-Wl,--no-as-needed", "-L.", "-lown"),
+    ]
+    _, extensions = beside_pytorch(FAKE_TORCH, (Extension("ops", path) for path in paths))
+    assert [extension.load_error for extension in extensions] == [None, None]
 
 
 def test_a_pytorch_that_hangs(beside_pytorch, monkeypatch):

@@ -2,12 +2,13 @@
 
 import json
 import os
+import re
 import struct
 import sys
 import zipfile
 
 import pytest
-from made_binaries import LZ4, NO_KERNEL, ZSTD, archive, elf, fatbin, library
+from made_binaries import LZ4, NO_KERNEL, ZSTD, archive, coff_object, dll, elf, fatbin, library
 
 from fatops import _native
 from fatops.binaries import wheels
@@ -66,11 +67,95 @@ def test_the_json_layout(inspect):
         ("compute_90a", "sm_100", None),
         ("compute_100f", "sm_120", None),
         ("sm_50 sm_52", "sm_35", None),
+        ("sm_86 sm_87", "sm_87", "sm_87"),
+        ("sm_86 compute_80", "sm_87", "compute_80"),
+        ("sm_80 sm_87", "sm_89", "sm_80"),
+        ("compute_87", "sm_89", "compute_87"),
+        ("sm_120", "sm_121", "sm_120"),
     ],
 )
 def test_the_drivers_rule(inspect, images, gpu, selected):
     status, (entry,), _ = inspect(fatbin(*images.split()), "--for", gpu)
     assert (status, entry["runs"], archs(entry["selected"])) == ((0, True, [selected]) if selected else (1, False, []))
+
+
+@pytest.mark.parametrize(
+    ("image", "gpu"),
+    [("50", "53"), ("61", "62"), ("70", "72"), ("86", "87"), ("100f", "101"), ("87", "89"), ("72", "75")],
+)
+def test_nothing_is_promised_between_a_jetson_and_a_desktop_gpu(inspect, image, gpu):
+    status, (entry,), _ = inspect(fatbin(f"sm_{image}"), "--for", gpu)
+    assert (status, entry["runs"], entry["targets"][0]["uncertain"]) == (1, False, True)
+    text = inspect(fatbin(f"sm_{image}"), "--for", gpu, as_json=False)[1]
+    assert f"may not run on sm_{gpu}" in text
+    assert f"code=sm_{gpu}" in text
+
+
+@pytest.mark.parametrize(
+    ("ptx_version", "gpu", "driver", "runs", "text"),
+    [
+        (65, 75, (10, 2), True, "driver 440 or later"),
+        (65, 75, (10, 1), False, "driver 440 or later"),
+        (86, 89, (12, 4), False, "driver 565 or later"),
+        (88, 61, (12, 4), False, "install driver 575 to 580, or"),
+        (78, 37, (11, 4), False, "driver 470 is the last for sm_37\n    fix: rebuild"),
+        (99, 89, (13, 0), False, "install the newest driver"),
+    ],
+)
+def test_ptx_is_given_a_driver_that_exists(inspect, ptx_version, gpu, driver, runs, text):
+    machine = Driver(None, driver, (Gpu(0, "GPU", gpu),))
+    status, printed, _ = inspect(fatbin("compute_35", ptx_version=ptx_version), driver=machine, as_json=False)
+    assert status == (0 if runs else 1)
+    assert text in printed
+    assert not re.search(r"CUDA (10\.5|12\.7|13\.9)", printed)
+
+
+WINDOWS = {
+    "a.pyd": dll({".text": b"code", ".nv_fatbin": fatbin("sm_75") + bytes(8) + fatbin("sm_75")}),
+    "a.obj": coff_object(".nv_fatbin", fatbin("sm_75")),
+    "big.obj": coff_object(".nv_fatbin", fatbin("sm_75"), big=True),
+    "a.lib": archive(b"\0\0\xff\xff" + bytes(60), coff_object("__nv_relfatbin", fatbin("sm_75"))),
+}
+
+
+@pytest.mark.parametrize("name", WINDOWS)
+def test_windows_binaries_are_read_alone_in_a_wheel_and_in_a_folder_of_wheels(inspect, name):
+    os.mkdir("dist")
+    others = {"cpu.dll": dll({".text": b"code"}), "names.txt": b"MZ is a name", "data": b"\x64\x86" + bytes(range(99))}
+    write_wheel("dist/p.whl", {name: WINDOWS[name], **others})
+    status, entries, _ = inspect(WINDOWS[name], "dist/p.whl", "dist", "--for", "sm_120")
+    assert (status, [archs(entry["images"]) for entry in entries]) == (1, [["sm_75"]] * 3)
+
+
+def test_a_device_linked_dll_keeps_the_ptx_of_its_inputs(inspect):
+    wrapper = struct.pack("<IIQQ", 0x466243B1, 2, 0x180001000, 0)
+    sections = {".nv_fatbin": fatbin("sm_80"), "__nv_relfatbin": fatbin("compute_80"), ".nvFatBinSegment": wrapper}
+    assert archs(inspect(dll(sections))[1][0]["images"]) == ["sm_80", "compute_80"]
+
+
+@pytest.mark.parametrize("name", ["a.pyd", "a.obj", "big.obj"])
+def test_no_part_of_a_windows_binary_passes_for_one_without_kernels(name):
+    whole = WINDOWS[name]
+    for size in range(whole.index(fatbin("sm_75")) + len(fatbin("sm_75"))):
+        with pytest.raises(ValueError, match=r"cut short|another format|an empty one"):
+            _native.fatbins(whole[:size])
+
+
+@pytest.mark.parametrize(
+    ("name", "contents"),
+    [
+        ("32-bit.so", b"\x7fELF\x01\x01" + bytes(58) + fatbin("sm_53")),
+        ("mac.dylib", b"\xcf\xfa\xed\xfe" + bytes(60) + fatbin("sm_61")),
+        ("lto.a", archive(b"BC\xc0\xde" + fatbin("sm_86"))),
+        ("pkg-ops-1.0.tar.zst", b"packed"),
+        ("dist/inner.whl", b"packed"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_member_that_cannot_be_read_does_not_pass_for_one_without_kernels(inspect, name, contents):
+    write_wheel("p.zip", {name: contents, "harmless.dylib": b"\xcf\xfa\xed\xfe" + bytes(60)})
+    status, (entry,), _ = inspect("p.zip")
+    assert (status, entry["path"]) == (2, f"p.zip/{name}")
 
 
 def test_every_fatbin_with_kernels_needs_an_image(inspect):
@@ -162,6 +247,8 @@ def nested(depth):
         (fatbin() * 100_001, "at most 100000 fatbins"),
         (archive(fatbin() * 60_000, fatbin() * 60_000), "at most 100000 fatbins"),
         (nested(5), "nested 4 deep"),
+        (b"MZ" + bytes(100), "must have a PE signature"),
+        (dll({".nv_fatb": fatbin("sm_86"), ".nv_fatbin": fatbin("sm_86")}), "one .nv_fatbin section, got several"),
         (b"!<thin>\n", "thin archive"),
         (b"!<arch>\n" + b"-" * 58 + b"`\n", "decimal number"),
         (b"PK\x03\x04" + bytes(100), "the wheel is cut short"),

@@ -14,7 +14,13 @@ from fatops import _native
 from fatops.binaries.cuda_releases import Version, release_of_ptx
 
 MAGIC_BYTES = 8
-_MAGICS = (b"\x7fELF\x02\x01", b"!<arch>\n", b"\x50\xed\x55\xba")
+_FATBIN = b"\x50\xed\x55\xba"
+_MAGICS = (b"\x7fELF\x02\x01", b"!<arch>\n", _FATBIN)
+# COFF objects, whose first bytes data may have by chance, and formats that are not read: other ELF, Mach-O and LLVM.
+_OTHER_MAGICS = (
+    *(b"\x64\x86", b"\x64\xaa", b"\x4c\x01", b"\0\0\xff\xff"),
+    *(b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xce\xfa\xed\xfe", b"\xca\xfe\xba\xbe", b"BC\xc0\xde"),
+)
 
 
 class UnreadableError(Exception):
@@ -60,7 +66,19 @@ def images_in(fatbins: Iterable[Fatbins]) -> tuple[str, ...]:
 
 
 def may_hold_gpu_code(start: bytes) -> bool:
-    return start.startswith(_MAGICS)
+    return _is_readable_format(start) or start.startswith(_OTHER_MAGICS)
+
+
+def read_member(path: str, file: IO[bytes]) -> Binary:
+    """For a file of a collection. One in a doubtful format is read, or refused, only if a fatbin occurs in it."""
+    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+        matters = _is_readable_format(mapped[:MAGIC_BYTES]) or mapped.find(_FATBIN + b"\x01\x00\x10\x00") >= 0
+    return read_binary(path, file) if matters else Binary(path)
+
+
+def _is_readable_format(start: bytes) -> bool:
+    """Text too may begin with the two letters of a Windows binary."""
+    return start.startswith(_MAGICS) or (start.startswith(b"MZ") and b"\0" in start)
 
 
 @contextlib.contextmanager

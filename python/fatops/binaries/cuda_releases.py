@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Tuple
+from typing import Iterable, NamedTuple, Tuple
 
 Version = Tuple[int, int]
 
 # Release: its PTX version and its driver.
 _RELEASES = {
+    (6, 5): (41, 340),
+    (7, 0): (42, 346),
+    (7, 5): (43, 352),
+    (8, 0): (50, 367),
+    (9, 0): (60, 384),
+    (9, 1): (61, 390),
+    (9, 2): (62, 396),
+    (10, 0): (63, 410),
+    (10, 1): (64, 418),
+    (10, 2): (65, 440),
     (11, 0): (70, 450),
     (11, 1): (71, 455),
     (11, 2): (72, 460),
@@ -32,11 +42,26 @@ _RELEASES = {
     (13, 2): (92, 595),
 }
 
-# The first and last toolkits, from 11.0 on, that compile for these capabilities. None stands for the newest.
+NEWEST = max(_RELEASES)
+"""The tables end here. No later release is ever named, unless a program on the machine reports it."""
+
+TOOLKITS = tuple(release for release in _RELEASES if release != (12, 7))
+"""Those that can be installed. Driver 565 reports CUDA 12.7, but there was no such toolkit."""
+
+JETSONS = (32, 53, 62, 72, 87, 101, 110)
+
+# The first and last toolkits in `_RELEASES` that compile for these capabilities. None means that the newest still does.
 _TOOLKITS: dict[tuple[int, ...], tuple[Version, Version | None]] = {
-    (35, 37): ((11, 0), (11, 8)),
-    (50, 52, 53, 60, 61, 62, 70, 72): ((11, 0), (12, 9)),
-    (75, 80): ((11, 0), None),
+    (20, 21): ((6, 5), (8, 0)),
+    (30, 32): ((6, 5), (10, 2)),
+    (35, 37): ((6, 5), (11, 8)),
+    (50,): ((6, 5), (12, 9)),
+    (52, 53): ((7, 0), (12, 9)),
+    (60, 61, 62): ((8, 0), (12, 9)),
+    (70,): ((9, 0), (12, 9)),
+    (72,): ((9, 2), (12, 9)),
+    (75,): ((10, 0), None),
+    (80,): ((11, 0), None),
     (86,): ((11, 1), None),
     (87,): ((11, 4), None),
     (89, 90): ((11, 8), None),
@@ -45,6 +70,22 @@ _TOOLKITS: dict[tuple[int, ...], tuple[Version, Version | None]] = {
     (103, 121): ((12, 9), None),
     (88, 110): ((13, 0), None),
 }
+
+
+class LastDriver(NamedTuple):
+    """The last series of drivers for some GPUs. A later driver does not show them at all."""
+
+    series: int
+    cuda: Version
+    capabilities: range
+    cards: str
+
+
+LAST_DRIVERS = (
+    LastDriver(390, (9, 1), range(20, 30), "sm_20 and sm_21 (Fermi)"),
+    LastDriver(470, (11, 4), range(30, 50), "sm_30 to sm_37 (Kepler, such as the K80)"),
+    LastDriver(580, (13, 0), range(50, 75), "sm_50 to sm_70 (GTX 750 to GTX 1080, P100, V100)"),
+)
 
 
 def dotted(version: Version | int) -> str:
@@ -59,14 +100,40 @@ def from_number(number: int) -> Version:
 
 
 def release_of_ptx(ptx_version: int) -> Version:
-    """The first release whose driver compiles PTX of this version: (12, 9) for 88."""
-    known = (release for release, (ptx, _) in _RELEASES.items() if ptx == ptx_version)
+    """The first release whose driver compiles PTX of this version: (12, 9) for 88.
+
+    Beyond `NEWEST` it is an estimate, which is fit for comparing with a driver but not for showing.
+    """
+    known = (release for release, (ptx, _) in _RELEASES.items() if ptx >= ptx_version)
     return next(known, (ptx_version // 10 + 4, ptx_version % 10))
 
 
-def driver_for(release: Version) -> str:
-    known = _RELEASES.get(release)
-    return f"driver {known[1]} or later" if known else f"a driver for CUDA {dotted(release)} or later"
+def last_driver(capabilities: Iterable[int]) -> LastDriver | None:
+    """The newest that drives all of these GPUs, or None if no driver is known to have dropped one."""
+    oldest = min((each for each in capabilities if each not in JETSONS), default=0)
+    return next((last for last in LAST_DRIVERS if oldest in last.capabilities), None)
+
+
+def can_drive(release: Version, capabilities: Iterable[int]) -> bool:
+    """Whether some driver both knows this release and drives all of these GPUs."""
+    last = last_driver(capabilities)
+    return last is None or release <= last.cuda
+
+
+def driver_for(release: Version, capabilities: Iterable[int] = ()) -> str:
+    """The drivers that know `release`, and if possible drive all of these GPUs."""
+    first = next((series for known, (_, series) in _RELEASES.items() if known >= release), None)
+    last = last_driver(capabilities)
+    if first is None:
+        return "the newest driver"
+    if last is None or first > last.series:
+        return f"driver {first} or later"
+    return f"driver {first}" + (f" to {last.series}" if first < last.series else "")
+
+
+def driver_release_for(toolkit: Version) -> Version:
+    """What a driver must know to run this toolkit's machine code: since CUDA 11, only its major version."""
+    return (toolkit[0], 0) if toolkit[0] >= 11 else toolkit
 
 
 def toolkit_range(capability: int) -> tuple[Version, Version | None] | None:

@@ -7,7 +7,16 @@ from typing import Iterable, Sequence
 
 from fatops import _native
 from fatops.binaries.contents import Fatbins, arch_of, images_in, in_order, kind_of
-from fatops.binaries.cuda_releases import Version, dotted, driver_for, toolkits_for
+from fatops.binaries.cuda_releases import (
+    JETSONS,
+    NEWEST,
+    Version,
+    can_drive,
+    dotted,
+    driver_for,
+    last_driver,
+    toolkits_for,
+)
 
 
 @dataclass(frozen=True)
@@ -18,6 +27,8 @@ class Fit:
     reason: str
     needs_driver_for: Version | None = None
     """Set if images fit, but the driver is too old to compile their PTX."""
+    uncertain: bool = False
+    """Set if it does not count as running only because NVIDIA promises nothing either way, as on a Jetson."""
 
 
 def has_image_for(images: Iterable[str], capability: int) -> bool:
@@ -25,7 +36,7 @@ def has_image_for(images: Iterable[str], capability: int) -> bool:
 
 
 def find_fit(fatbins: Sequence[Fatbins], capability: int, driver: Version | None = None) -> Fit:
-    """`driver` is the CUDA version that the driver knows. With None, it is taken to be new enough."""
+    """`driver` is the CUDA version that the driver knows. With None, it is the newest for that GPU."""
     choices = [(group, _native.choose_image(list(group.images), capability)) for group in fatbins]
     lacking = [group for group, image in choices if image is None]
     if lacking:
@@ -33,7 +44,7 @@ def find_fit(fatbins: Sequence[Fatbins], capability: int, driver: Version | None
         reason = _why_none_fits(images_in(lacking), capability)
         if count < total:
             reason = f"in {count} of {total} fatbins, {reason} (code that picks kernels by GPU may never call those)"
-        return Fit(False, (), reason)
+        return Fit(False, (), reason, uncertain=all(_across_jetson(group.images, capability) for group in lacking))
     selected = in_order(image for _, image in choices if image)
     compiled = [group for group, image in choices if image and kind_of(image) == "ptx"]
     if not compiled:
@@ -41,10 +52,14 @@ def find_fit(fatbins: Sequence[Fatbins], capability: int, driver: Version | None
     needed = max((group.ptx_release for group in compiled if group.ptx_release), default=None)
     if needed is None:
         return Fit(True, selected, "the driver compiles its PTX")
-    if driver is not None and driver < needed:
-        reason = f"only PTX fits, which is from CUDA {dotted(needed)}, and the driver knows CUDA {dotted(driver)}"
+    takes = driver_for(needed, [capability]) if needed <= NEWEST else "a driver as new as the toolkit that built it"
+    last = last_driver([capability])
+    if last and needed > last.cuda:
+        reason = f"only PTX fits, which takes {takes}, and driver {last.series} is the last for sm_{capability}"
         return Fit(False, (), reason, needed)
-    return Fit(True, selected, f"the driver compiles its PTX, which takes {driver_for(needed)}")
+    if driver is not None and driver < needed:
+        return Fit(False, (), f"only PTX fits, which takes {takes}, and this one knows CUDA {dotted(driver)}", needed)
+    return Fit(True, selected, f"the driver compiles its PTX, which takes {takes}")
 
 
 def arch_list(capabilities: Iterable[int]) -> str:
@@ -57,9 +72,17 @@ def how_to_mend(fit: Fit, capability: int) -> str:
         f"with {toolkits_for(capability)} and `-gencode arch=compute_{capability},code=sm_{capability}`"
         f' (under PyTorch: `export TORCH_CUDA_ARCH_LIST="{arch_list([capability])}"`)'
     )
-    if fit.needs_driver_for:
-        return f"install {driver_for(fit.needs_driver_for)}, or rebuild {rebuild}"
+    if fit.needs_driver_for and can_drive(fit.needs_driver_for, [capability]):
+        newer = "a newer JetPack" if capability in JETSONS else driver_for(fit.needs_driver_for, [capability])
+        return f"install {newer}, or rebuild {rebuild}"
     return f"rebuild {rebuild}"
+
+
+def _across_jetson(images: Iterable[str], capability: int) -> bool:
+    """Whether some machine code would fit, were it not that either it or the GPU is a Jetson's."""
+    archs = [arch_of(image) for image in images if kind_of(image) == "sass" and not image.endswith("a")]
+    near = [arch for arch in archs if arch // 10 == capability // 10 and arch < capability]
+    return any(arch in JETSONS or capability in JETSONS for arch in near)
 
 
 def _why_none_fits(images: Sequence[str], capability: int) -> str:
@@ -69,4 +92,9 @@ def _why_none_fits(images: Sequence[str], capability: int) -> str:
     if all(arch_of(image) > capability for image in images):
         return f"every image ({listed}) is for a newer GPU than sm_{capability}"
     ptx = "no PTX that it can compile" if any(kind_of(image) == "ptx" for image in images) else "no PTX"
+    if _across_jetson(images, capability):
+        return (
+            f"the images ({listed}) include no machine code for sm_{capability} itself, and {ptx};"
+            " NVIDIA does not promise that Jetsons and other GPUs run each other's machine code"
+        )
     return f"the images ({listed}) include no machine code that fits sm_{capability}, and {ptx}"

@@ -10,7 +10,15 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Iterable, Iterator
 
-from fatops.binaries.contents import MAGIC_BYTES, Binary, UnreadableError, may_hold_gpu_code, opened, read_binary
+from fatops.binaries.contents import (
+    MAGIC_BYTES,
+    Binary,
+    UnreadableError,
+    may_hold_gpu_code,
+    opened,
+    read_binary,
+    read_member,
+)
 from fatops.binaries.wheels import is_wheel, read_wheel
 
 
@@ -40,11 +48,16 @@ def _read_files(paths: Iterable[str]) -> Iterator[Binary]:
     # A library often has several names.
     seen = set()
     for path in filter(os.path.isfile, paths):
+        if os.path.realpath(path) in seen:
+            continue
+        seen.add(os.path.realpath(path))
         try:
             with opened(path) as file:
-                if may_hold_gpu_code(file.read(MAGIC_BYTES)) and os.path.realpath(path) not in seen:
-                    seen.add(os.path.realpath(path))
-                    yield read_binary(path, file)
+                start = file.read(MAGIC_BYTES)
+                if may_hold_gpu_code(start):
+                    yield read_member(path, file)
+                elif is_wheel(start) and path.endswith((".whl", ".egg", ".conda")):
+                    yield from read_wheel(path, file)
         except UnreadableError as error:
             yield Binary(path, error=str(error))
 

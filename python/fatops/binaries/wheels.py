@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import tempfile
 import zipfile
 import zlib
 from typing import IO, Iterator
 
-from fatops.binaries.contents import MAGIC_BYTES, Binary, UnreadableError, may_hold_gpu_code, read_binary
+from fatops.binaries.contents import MAGIC_BYTES, Binary, UnreadableError, may_hold_gpu_code, read_member
 
 MAX_MEMBERS = 100_000
 MAX_UNPACKED_BYTES = 16 << 30
 MAX_RATIO = 100
 ANY_RATIO_BELOW_BYTES = 256 << 20
+
+# A .conda file is a zip file too, with all its files in pkg-*.tar.zst. Wheels deep in a wheel are only its data.
+_INNER_PACKAGE = re.compile(r"pkg-.*\.tar\.zst|([^/]*/)?[^/]*\.whl")
 
 # All that `zipfile` raises for a damaged or encrypted archive.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError, OverflowError)
@@ -25,7 +29,7 @@ def is_wheel(start: bytes) -> bool:
 
 
 def read_wheel(path: str, file: IO[bytes]) -> Iterator[Binary]:
-    """Each member that is a binary. A zip file among the members stays closed."""
+    """Each member that is a binary. A package among the members is refused, and any other archive stays closed."""
     try:
         wheel = zipfile.ZipFile(file)
     except _DAMAGE as error:
@@ -56,6 +60,8 @@ def _check_limits(members: list[zipfile.ZipInfo], packed_bytes: int) -> None:
 
 
 def _read_member(name: str, wheel: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[Binary]:
+    if _INNER_PACKAGE.fullmatch(member.filename):
+        raise UnreadableError("it is a package inside an archive: unpack it, and inspect that")
     with wheel.open(member) as packed:
         start = packed.read(MAGIC_BYTES)
         if not may_hold_gpu_code(start):
@@ -64,4 +70,4 @@ def _read_member(name: str, wheel: zipfile.ZipFile, member: zipfile.ZipInfo) -> 
             unpacked.write(start)
             shutil.copyfileobj(packed, unpacked)
             unpacked.flush()
-            yield read_binary(name, unpacked)
+            yield read_member(name, unpacked)

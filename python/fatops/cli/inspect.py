@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "files",
         nargs="+",
         metavar="FILE",
-        help="a library, program, .o, .a, .fatbin, .cubin, wheel or folder, or the name of an installed package",
+        help="a Linux or Windows library, program or object, a .fatbin, .cubin, wheel or folder, or a package's name",
     )
     parser.add_argument(
         "--for",
@@ -90,6 +90,7 @@ def _entry(binary: Binary, targets: list[_Target]) -> dict[str, Any]:
             {
                 "gpu": target.label,
                 "runs": fit.runs,
+                "uncertain": fit.uncertain,
                 "selected": _described(fit.selected),
                 "reason": fit.reason,
                 "fix": None if fit.runs else how_to_mend(fit, target.capability),
@@ -116,7 +117,8 @@ def _text(binary: Binary, verdicts: list[dict[str, Any]]) -> str:
             taken = ", ".join(image["arch"] for image in verdict["selected"])
             lines.append(f"  runs on {verdict['gpu']} as {taken}: {verdict['reason']}")
         else:
-            lines += [f"  does not run on {verdict['gpu']}: {verdict['reason']}", f"    fix: {verdict['fix']}"]
+            verb = "may" if verdict["uncertain"] else "does"
+            lines += [f"  {verb} not run on {verdict['gpu']}: {verdict['reason']}", f"    fix: {verdict['fix']}"]
     return "\n".join(lines)
 
 

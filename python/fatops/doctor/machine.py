@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
 
 from fatops.binaries.contents import Fatbins
-from fatops.binaries.cuda_releases import Version
+from fatops.binaries.cuda_releases import JETSONS, Version
 from fatops.binaries.driver import Driver, Gpu
 
 
@@ -60,6 +61,10 @@ class Nvcc:
     capabilities: tuple[int, ...]
     newest_gcc: int | None = None
 
+    @property
+    def home(self) -> str:
+        return os.path.dirname(os.path.dirname(self.path))
+
 
 @dataclass(frozen=True)
 class Toolchain:
@@ -68,8 +73,8 @@ class Toolchain:
     home: str | None = None
     nvcc: Nvcc | None = None
     """The one in `home`."""
-    other_home: str | None = None
-    """A folder that does have bin/nvcc, if `home` has none."""
+    others: tuple[Nvcc, ...] = ()
+    """Those in the other usual folders, to which `CUDA_HOME` could point."""
     gcc: int | None = None
     links_cudart: bool = True
     cudart_elsewhere: str | None = None
@@ -86,6 +91,7 @@ class Machine:
     driver: Driver | None = None
     has_card: bool = False
     """Whether the PCI bus shows an NVIDIA GPU, which takes no driver."""
+    processor: str = "x86_64"
     wsl: bool = False
     container: bool = False
     torch: Torch | None = None
@@ -100,6 +106,10 @@ class Machine:
     @property
     def capabilities(self) -> list[int]:
         return sorted({gpu.capability for gpu in self.gpus})
+
+    @property
+    def is_jetson(self) -> bool:
+        return any(capability in JETSONS for capability in self.capabilities)
 
     @property
     def driver_cuda(self) -> Version | None:

@@ -35,6 +35,7 @@ def describe_machine() -> Machine:
         selected=(*map(select_on_gpu, driver.gpus if driver else ()), select_on_cpu()),
         driver=driver,
         has_card=has_nvidia_card(Path("/sys/bus/pci/devices")),
+        processor=platform.machine(),
         wsl="microsoft" in platform.release().lower(),
         container=any(map(os.path.exists, ("/.dockerenv", "/run/.containerenv"))),
         torch=torch,

@@ -26,7 +26,7 @@ def try_pytorch(extensions: list[Extension]) -> tuple[Torch | None, tuple[Extens
     if facts.get("absent"):
         return None, loaded
     if "version" not in facts:
-        return Torch(error=facts.get("error", ending)), loaded
+        return Torch(facts.get("installed"), error=facts.get("error", ending)), loaded
     cuda = re.match(r"(\d+)\.(\d+)", facts["cuda"] or "")
     images = tuple(image for image in facts["images"] if re.fullmatch(r"(sm|compute)_[1-9]\d{1,2}[af]?", image))
     known = tuple(facts["known_archs"]) if facts.get("known_archs") else None

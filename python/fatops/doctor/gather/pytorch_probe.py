@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import importlib.util
 import json
 import os
+import re
 import signal
 import sys
+from pathlib import Path
 from typing import Any
 
 _LOAD_SECONDS = 20
@@ -18,7 +21,22 @@ def say(**facts: Any) -> None:
         print(json.dumps(facts), file=answers)
 
 
-def load_error(library: str) -> str | None:
+def load(library: str, others: list[str]) -> None:
+    """As its package would, this first loads any library that it needs from among `others` in or below its folder."""
+    try:
+        ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
+    except OSError as error:
+        folder = os.path.dirname(library) + os.sep
+        missing = str(error).partition(": cannot open")[0]
+        own = next((path for path in others if path.startswith(folder) and os.path.basename(path) == missing), None)
+        if own is None:
+            raise
+        rest = [path for path in others if path != own]
+        load(own, rest)
+        load(library, rest)
+
+
+def load_error(library: str, others: list[str]) -> str | None:
     """Each in a fork of its own: two extensions may clash, and one may crash."""
     reader, writer = os.pipe()
     child = os.fork()
@@ -26,7 +44,7 @@ def load_error(library: str) -> str | None:
         try:
             signal.signal(signal.SIGINT, signal.SIG_DFL)
             signal.alarm(_LOAD_SECONDS)
-            ctypes.CDLL(library)
+            load(library, others)
         except OSError as error:
             os.write(writer, os.fsencode(str(error)))
         finally:
@@ -57,9 +75,15 @@ def known_archs() -> list[str]:
 def main() -> None:
     request = json.load(sys.stdin)
     sys.path[:] = request["path"]
-    if importlib.util.find_spec("torch") is None:
+    spec = importlib.util.find_spec("torch")
+    if spec is None:
         say(absent=True)
         return
+    # So that the remedy for a PyTorch that does not import can keep its release.
+    with contextlib.suppress(OSError):
+        source = Path(spec.origin).with_name("version.py").read_text(errors="replace") if spec.origin else ""
+        version = re.search(r"""__version__ = ['"]([\w.+]+)""", source)
+        say(installed=version and version[1])
     try:
         import torch
 
@@ -69,7 +93,7 @@ def main() -> None:
     except Exception as error:
         say(error=f"{type(error).__name__}: {error}")
         return
-    say(load_errors={library: load_error(library) for library in request["libraries"]})
+    say(load_errors={library: load_error(library, request["libraries"]) for library in request["libraries"]})
     say(known_archs=known_archs())
 
 

@@ -23,15 +23,17 @@ def find_toolchain() -> Toolchain:
     usual += filter(os.path.exists, [_DEFAULT_HOME])
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or next(iter(usual), None)
     nvcc = _nvcc_in(home) if home else None
+    folders = dict.fromkeys([*usual, sys.prefix, *sorted(glob.glob(f"{_DEFAULT_HOME}-*"), reverse=True)])
+    others = tuple(filter(None, (_nvcc_in(folder) for folder in folders if folder != home)))
     if home is None or nvcc is None:
-        others = [*usual, sys.prefix, *sorted(glob.glob(f"{_DEFAULT_HOME}-*"), reverse=True)]
-        return Toolchain(home, other_home=next(filter(_nvcc_in, others), None), stale_locks=_stale_locks())
+        return Toolchain(home, others=others, stale_locks=_stale_locks())
     compiler = _host_compiler()
     gcc = re.search(r"#define __GNUC__ (\d+)", _output_of(compiler, "-dM", "-E", "-x", "c", os.devnull))
     links = _links_cudart(home, compiler)
     return Toolchain(
         home,
         nvcc,
+        others,
         gcc=int(gcc[1]) if gcc else None,
         links_cudart=links,
         cudart_elsewhere=None if links else _any_cudart(home),

@@ -7,11 +7,12 @@ import re
 import shlex
 from typing import Iterator
 
-from fatops.binaries.cuda_releases import Version, dotted, toolkit_range, toolkits_for
+from fatops.binaries.cuda_releases import capabilities_of, dotted, toolkits_for
+from fatops.binaries.driver import Gpu
 from fatops.binaries.fit import has_image_for
-from fatops.doctor.judge.archs import buildable_arch_list
-from fatops.doctor.judge.problem import Problem, remedy
-from fatops.doctor.judge.pytorch_builds import install_pytorch
+from fatops.doctor.judge.problem import Problem, remedy, steps
+from fatops.doctor.judge.pytorch_builds import is_after_table
+from fatops.doctor.judge.toolkits import agrees, buildable_arch_list, install_toolkit, prepare_to_build
 from fatops.doctor.machine import Machine, Nvcc
 
 PREFIX = "build-"
@@ -51,9 +52,7 @@ def problems(machine: Machine) -> Iterator[Problem]:
 def _without_nvcc(machine: Machine) -> Iterator[Problem]:
     toolchain = machine.toolchain
     variable = next((name for name in ("CUDA_HOME", "CUDA_PATH") if machine.environment.get(name)), None)
-    fix = _install_toolkit(machine)
-    if toolchain.other_home:
-        fix = remedy("Use the toolkit that is here:", f"export CUDA_HOME={shlex.quote(toolchain.other_home)}")
+    fix = prepare_to_build(machine).steps
     if variable:
         yield Problem("build-cuda-home", f"{variable} is {toolchain.home}, which has no working bin/nvcc.", fix)
     elif machine.gpus:
@@ -63,20 +62,22 @@ def _without_nvcc(machine: Machine) -> Iterator[Problem]:
 
 def _with_nvcc(machine: Machine, nvcc: Nvcc) -> Iterator[Problem]:
     toolchain, name = machine.toolchain, f"nvcc {dotted(nvcc.version)} ({nvcc.path})"
-    for gpu in machine.gpus:
+    for gpu in _unlisted_gpus(machine):
         if nvcc.capabilities and gpu.capability not in nvcc.capabilities:
             what = f"{name} does not know {gpu}: \"Unsupported gpu architecture 'compute_{gpu.capability}'\"."
-            fix = _export_archs(machine, "Or build older code, which runs there too:") or _install_toolkit(machine)
-            yield Problem("build-nvcc-arch", what, f"That takes {toolkits_for(gpu.capability)}. {fix}")
+            # A toolkit after the table's last may have dropped a GPU without the table knowing.
+            if gpu.capability not in capabilities_of(nvcc.version):
+                what += f" That takes {toolkits_for(gpu.capability)}."
+            fix = _export_archs(machine, "Build older code, which runs there too:") or prepare_to_build(machine).steps
+            yield Problem("build-nvcc-arch", what, fix)
     wanted = machine.torch.cuda if machine.torch else None
-    if wanted and wanted != nvcc.version:
+    if wanted and not agrees(nvcc, wanted, machine.capabilities):
         effect = "PyTorch warns of a minor version mismatch, which is mostly harmless"
         if wanted[0] != nvcc.version[0]:
             detected = f"The detected CUDA version ({dotted(nvcc.version)})"
             effect = f'"{detected} mismatches the version that was used to compile PyTorch"'
         what = f"{name} differs from PyTorch's CUDA {dotted(wanted)}: {effect}."
-        fix = _install_toolkit(machine) if _toolkit_for(machine) == wanted else install_pytorch(machine)
-        yield Problem("build-cuda-mismatch", what, fix)
+        yield Problem("build-cuda-mismatch", what, prepare_to_build(machine).steps)
     if toolchain.gcc and nvcc.newest_gcc and toolchain.gcc > nvcc.newest_gcc:
         newest = nvcc.newest_gcc
         error = f"unsupported GNU version! gcc versions later than {newest} are not supported!"
@@ -85,31 +86,32 @@ def _with_nvcc(machine: Machine, nvcc: Nvcc) -> Iterator[Problem]:
         yield Problem("build-gcc", what, remedy(f"Use gcc {newest}. On Debian or Ubuntu:", *commands))
     if not toolchain.links_cudart:
         what = f'The linker would not find libcudart.so under {toolchain.home}: "cannot find -lcudart".'
-        yield Problem("build-cudart", what, _link_cudart(machine))
+        yield Problem("build-cudart", what, _link_cudart(machine, nvcc))
 
 
 def _unknown_to_pytorch(machine: Machine) -> Iterator[Problem]:
     torch = machine.torch
     if torch is None or torch.cuda is None or torch.known_archs is None:
         return
-    for gpu in machine.gpus:
+    for gpu in _unlisted_gpus(machine):
         arch = dotted(gpu.capability)
         if arch not in torch.known_archs:
             what = f"PyTorch {torch.version} cannot build for {gpu} by name: {_unknown_arch(arch)}."
-            fix = _export_archs(machine, "Build older code, which runs there too:")
-            yield Problem("build-unknown-arch", what, fix or install_pytorch(machine))
+            fix = _export_archs(machine, "Build older code, which runs there too:") or _prepare_and_list(machine)
+            yield Problem("build-unknown-arch", what, fix)
 
 
 def _listed_archs(machine: Machine) -> Iterator[Problem]:
-    text = machine.environment.get("TORCH_CUDA_ARCH_LIST", "")
-    if text in ("", "native"):
+    text, words = machine.environment.get("TORCH_CUDA_ARCH_LIST"), _listed_words(machine)
+    # A later PyTorch may have names for later GPUs.
+    if not words or (is_after_table(machine) and any(word[:1].isupper() for word in words)):
         return
     fix = _export_archs(machine, "List this machine's GPUs:") or remedy(
         "Leave it to PyTorch:", "unset TORCH_CUDA_ARCH_LIST"
     )
     known, nvcc = machine.torch.known_archs if machine.torch else None, machine.toolchain.nvcc
-    setting, images = f"TORCH_CUDA_ARCH_LIST={text!r}", []
-    for word in ";".join(_NAMED_ARCHS.get(word, word) for word in re.split("[; ]", text)).split(";"):
+    setting = f"TORCH_CUDA_ARCH_LIST={text!r}"
+    for word in words:
         arch = _ARCH.fullmatch(word)
         if arch is None or (known is not None and arch[1] not in known):
             yield Problem("build-unknown-arch", f"{setting} gives {_unknown_arch(word)}.", fix)
@@ -120,11 +122,27 @@ def _listed_archs(machine: Machine) -> Iterator[Problem]:
                 f"{setting} gives \"Unsupported gpu architecture 'compute_{number}'\" in nvcc {dotted(nvcc.version)}."
             )
             yield Problem("build-nvcc-arch", what, fix)
-        images += [f"{prefix}_{number}{arch[4]}" for prefix in (["sm", "compute"] if arch[5] else ["sm"])]
-    for gpu in machine.gpus:
-        if not has_image_for(images, gpu.capability):
-            what = f'{setting} leaves out {gpu}, where what it builds fails with "no kernel image is available".'
-            yield Problem("build-arch-list", what, fix)
+    for gpu in _unlisted_gpus(machine):
+        what = f'{setting} leaves out {gpu}, where what it builds fails with "no kernel image is available".'
+        yield Problem("build-arch-list", what, fix)
+
+
+def _listed_words(machine: Machine) -> list[str]:
+    """Empty if PyTorch is left to build for each GPU by its own name."""
+    text = machine.environment.get("TORCH_CUDA_ARCH_LIST", "")
+    if text in ("", "native"):
+        return []
+    return ";".join(_NAMED_ARCHS.get(word, word) for word in re.split("[; ]", text)).split(";")
+
+
+def _unlisted_gpus(machine: Machine) -> list[Gpu]:
+    """Those for which `TORCH_CUDA_ARCH_LIST` asks for no code. The compilers need not know the others by name."""
+    images = [
+        f"{prefix}_{arch[2]}{arch[3]}{arch[4]}"
+        for arch in filter(None, map(_ARCH.fullmatch, _listed_words(machine)))
+        for prefix in (["sm", "compute"] if arch[5] else ["sm"])
+    ]
+    return [gpu for gpu in machine.gpus if not has_image_for(images, gpu.capability)]
 
 
 def _unknown_arch(arch: str) -> str:
@@ -136,25 +154,15 @@ def _export_archs(machine: Machine, sentence: str) -> str | None:
     return archs and remedy(sentence, f'export TORCH_CUDA_ARCH_LIST="{archs}"')
 
 
-def _install_toolkit(machine: Machine) -> str:
-    version = dotted(_toolkit_for(machine))
-    return remedy(
-        f"Install CUDA {version}. With conda:",
-        f"conda install -c nvidia/label/cuda-{version}.0 cuda-toolkit",
-        'export CUDA_HOME="$CONDA_PREFIX"',
-    )
+def _prepare_and_list(machine: Machine) -> str:
+    first, archs = prepare_to_build(machine)
+    return steps(first, remedy("List the GPUs:", f'export TORCH_CUDA_ARCH_LIST="{archs}"') if archs else "")
 
 
-def _toolkit_for(machine: Machine) -> Version:
-    """PyTorch's own, since it refuses another major version, unless that has dropped a GPU. 12.9 spans the most."""
-    version = (machine.torch and machine.torch.cuda) or (12, 9)
-    return min([version, *(last for _, last in filter(None, map(toolkit_range, machine.capabilities)) if last)])
-
-
-def _link_cudart(machine: Machine) -> str:
+def _link_cudart(machine: Machine, nvcc: Nvcc) -> str:
     found = machine.toolchain.cudart_elsewhere
     if found is None:
-        return _install_toolkit(machine)
+        return prepare_to_build(machine).steps or install_toolkit(machine, nvcc.version)
     folder, name = os.path.split(found)
     link = (
         []

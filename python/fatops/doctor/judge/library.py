@@ -5,12 +5,15 @@ from __future__ import annotations
 from typing import Iterator
 
 from fatops.binaries.contents import Fatbins
+from fatops.binaries.cuda_releases import can_drive, driver_release_for
 from fatops.binaries.driver import Gpu
 from fatops.binaries.fit import find_fit
 from fatops.doctor.judge.driver import OLDEST_CAPABILITY, install_driver, too_old, use_only
-from fatops.doctor.judge.problem import Problem, remedy
+from fatops.doctor.judge.problem import Problem, remedy, steps
+from fatops.doctor.judge.toolkits import get_toolkit
 from fatops.doctor.machine import Machine, Selection
 
+_OLDEST_TOOLKIT = 12  # That builds fatops.
 _JIT_SWITCHES = ("CUDA_FORCE_PTX_JIT", "CUDA_DISABLE_PTX_JIT")
 
 
@@ -33,24 +36,35 @@ def _fallback(machine: Machine, gpu: Gpu, selection: Selection) -> Problem:
     cannot = f"fatops cannot use {gpu}, and computes on the CPU instead"
     if gpu.capability < OLDEST_CAPABILITY:
         fix = remedy("No build or driver changes that. Keep the arrays on the CPU:", 'export CUDA_VISIBLE_DEVICES=""')
-        return Problem("gpu-too-old", f"{cannot}: CUDA 12 starts at sm_{OLDEST_CAPABILITY}.", others.lstrip() or fix)
-    archs = ";".join(str(each) for each in machine.capabilities if each >= OLDEST_CAPABILITY)
-    rebuild = remedy(
-        "Install the release wheel, or rebuild in a checkout of fatops:",
-        f'FATOPS_CUDA_ARCHS="{archs}" python -m pip install --force-reinstall --no-deps .',
-    )
+        return Problem("gpu-too-old", f"{cannot}: CUDA 12 starts at sm_{OLDEST_CAPABILITY}.", steps(fix, others))
+    rebuild = _rebuild(machine)
     if library.toolkit is None:
         return Problem("fatops-no-image", f"{cannot}: it was built without CUDA.", rebuild)
+    fit = find_fit([Fatbins(library.images, library.toolkit)], gpu.capability, machine.driver_cuda)
+    if not fit.runs and not fit.needs_driver_for:
+        return Problem("fatops-no-image", f"{cannot}: {fit.reason}.", steps(rebuild, others))
+    needed = fit.needs_driver_for or driver_release_for(library.toolkit)
+    # A driver that drops another GPU is the last resort.
+    can_rebuild = can_drive((_OLDEST_TOOLKIT, 0), machine.capabilities)
+    fix = rebuild if can_rebuild and not can_drive(needed, machine.capabilities) else install_driver(machine, needed)
     outdated = too_old(machine, library.toolkit)
     if outdated:
-        fix = install_driver(machine, (library.toolkit[0], 0))
         return Problem("driver-too-old", f"{cannot}: it was {outdated}.", fix)
-    fit = find_fit([Fatbins(library.images, library.toolkit)], gpu.capability, machine.driver_cuda)
     if fit.needs_driver_for:
-        fix = install_driver(machine, fit.needs_driver_for) + others
-        return Problem("driver-too-old-for-ptx", f"{cannot}: {fit.reason}.", fix)
-    if not fit.runs:
-        return Problem("fatops-no-image", f"{cannot}: {fit.reason}.", rebuild + others)
+        return Problem("driver-too-old-for-ptx", f"{cannot}: {fit.reason}.", steps(fix, others))
     switches = [name for name in _JIT_SWITCHES if machine.environment.get(name) == "1"]
     fix = remedy("Let the driver choose:", f"unset {' '.join(switches)}") if switches else rebuild
     return Problem("fatops-not-loaded", f"{cannot}: {selection.reason}", fix)
+
+
+def _rebuild(machine: Machine) -> str:
+    capabilities = [each for each in machine.capabilities if each >= OLDEST_CAPABILITY]
+    archs = ";".join(map(str, capabilities))
+    build = remedy(
+        "Rebuild it, in a checkout of fatops:",
+        f'FATOPS_CUDA_ARCHS="{archs}" python -m pip install --force-reinstall --no-deps .',
+    )
+    wheel = (
+        "" if machine.is_jetson else "The release wheel has code for every GPU from sm_50 on, and needs no compiler."
+    )
+    return steps(wheel, get_toolkit(machine, capabilities, None, _OLDEST_TOOLKIT), build)

@@ -6,8 +6,8 @@ from typing import Iterator
 
 from fatops.binaries.contents import Fatbins
 from fatops.binaries.fit import find_fit
-from fatops.doctor.judge.driver import install_driver, too_old, use_only
-from fatops.doctor.judge.problem import Problem
+from fatops.doctor.judge.driver import too_old, use_only
+from fatops.doctor.judge.problem import Problem, cannot_run, steps
 from fatops.doctor.judge.pytorch_builds import install_pytorch
 from fatops.doctor.machine import Machine
 
@@ -40,10 +40,10 @@ def problems(machine: Machine) -> Iterator[Problem]:
     }
     others = use_only(machine, [gpu for gpu, fit in fits.items() if fit.runs])
     for gpu, fit in fits.items():
-        cannot = f"{name} cannot run on {gpu}: {fit.reason}."
+        if fit.runs:
+            continue
+        what, fix = f"{name} {cannot_run(gpu, fit)} {_BEYOND_US}", steps(install_pytorch(machine), others)
         if fit.needs_driver_for:
-            fix = install_driver(machine, fit.needs_driver_for) + others
-            yield Problem("driver-too-old-for-ptx", f"{cannot} {_BEYOND_US}", fix)
-        elif not fit.runs:
-            what = f'{cannot} It fails with "no kernel image is available for execution on the device". {_BEYOND_US}'
-            yield Problem("pytorch-no-image", what, install_pytorch(machine) + others)
+            yield Problem("driver-too-old-for-ptx", what, fix)
+        else:
+            yield Problem("pytorch-no-image", what, fix)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from typing import Iterator, NamedTuple
+from typing import Callable, Iterator, NamedTuple
 
-from fatops.binaries.cuda_releases import Version, dotted
-from fatops.binaries.fit import has_image_for
+from fatops.binaries.contents import Fatbins, arch_of
+from fatops.binaries.cuda_releases import Version, can_drive, dotted, driver_release_for
+from fatops.binaries.fit import find_fit, has_image_for
 from fatops.doctor.judge.driver import OLDEST_CAPABILITY, install_driver
-from fatops.doctor.judge.problem import remedy
+from fatops.doctor.judge.problem import remedy, steps
 from fatops.doctor.machine import Machine
 
 # Release: the minor versions of its first and last Python 3, and its CUDA builds.
@@ -40,53 +41,89 @@ _ARCHS = {
     128: (75, 80, 86, 90, 100, 120),
 }
 
+_NEWEST = max(_RELEASES)
+_PIP = "python -m pip install --force-reinstall"
+_INDEX = "https://pytorch.org/get-started/"
 
-class _Build(NamedTuple):
+
+class Build(NamedTuple):
     release: Version
     pythons: range
-    cuda: int
-
-    def runs_on(self, capability: int) -> bool:
-        archs = _ARCHS[max(since for since in _ARCHS if since <= self.cuda)]
-        return has_image_for((f"sm_{arch}" for arch in archs), capability)
+    cuda: Version
+    images: tuple[str, ...]
+    source: str = "table"
+    """Or "installed"; or "assumed" for the default build of a release after the table, taken to be like its last."""
 
 
 def install_pytorch(machine: Machine) -> str:
-    """The build that serves every GPU with the least change: to the driver, then to Python, then to PyTorch."""
-    driver = machine.driver_cuda or (99, 0)
-    builds = [build for build in _builds() if all(map(build.runs_on, machine.capabilities))]
-    if not builds:
-        return _no_build(machine)
-    installed = re.match(r"(\d+)\.(\d+)", (machine.torch and machine.torch.version) or "")
-    releases = sorted(_RELEASES)
-    current = sum(each < (int(installed[1]), int(installed[2])) for each in releases) if installed else len(releases)
+    """Leads to a PyTorch that runs on every GPU. A downgrade comes only as a second way, or as the only one."""
+    build = choose_build(machine)
+    if build is None:
+        return no_build(machine)
+    if _needed_driver(machine, build) and build.source != "assumed":
+        other = choose_build(machine, lambda each: not _needed_driver(machine, each))
+        if other:
+            return steps(install_build(machine, build), f"Or keep the driver. {install_build(machine, other)}")
+    return install_build(machine, build)
 
-    def change(build: _Build) -> tuple[int, ...]:
-        distance = abs(releases.index(build.release) - current)
-        return build.cuda // 10 > driver[0], machine.python[1] not in build.pythons, distance, -build.cuda
 
-    build = min(builds, key=change)
-    needs_driver, needs_python, *_ = change(build)
-    commands = [
-        f'python -m pip install --force-reinstall "torch=={dotted(build.release)}.*" torchvision'
-        f" --index-url https://download.pytorch.org/whl/cu{build.cuda}"
-    ]
-    sentence = f"PyTorch {dotted(build.release)} for CUDA {dotted(build.cuda)} would run here"
-    if needs_python:
+def choose_build(machine: Machine, wanted: Callable[[Build], bool] = lambda build: True) -> Build | None:
+    """The build that serves every GPU with no downgrade, and the least change: to the driver, Python, then PyTorch."""
+    installed = _installed_release(machine)
+    releases = sorted({*_RELEASES, installed or _NEWEST})
+
+    def change(build: Build) -> tuple[int, ...]:
+        return (
+            installed is not None and build.release < installed,
+            _needed_driver(machine, build) is not None,
+            machine.python[1] not in build.pythons,
+            build.source != "installed",
+            abs(releases.index(build.release) - releases.index(installed or _NEWEST)),
+            -build.cuda[0],
+            -build.cuda[1],
+        )
+
+    usable = (build for build in _candidates(machine) if _serves(machine, build) and wanted(build))
+    return min(usable, key=change, default=None)
+
+
+def install_build(machine: Machine, build: Build) -> str:
+    """Empty if it is installed, and the driver suits it."""
+    needed = _needed_driver(machine, build)
+    driver = install_driver(machine, needed) if needed else ""
+    if build.source == "installed":
+        return driver
+    release = dotted(build.release)
+    command = f'{_PIP} "torch=={release}.*" torchvision'
+    if build.source == "assumed":
+        sentence = (
+            f"PyTorch {release} is newer than this fatops, which cannot tell what its builds hold. Install the default"
+            f" one, which has CUDA, and run `fatops doctor` again; {_INDEX} lists the others:"
+        )
+        return steps(driver, remedy(sentence, command))
+    index = f"cu{build.cuda[0]}{build.cuda[1]}"
+    commands = [f"{command} --index-url https://download.pytorch.org/whl/{index}"]
+    sentence = f"PyTorch {release} for CUDA {dotted(build.cuda)} would run here"
+    if not machine.gpus:
+        sentence = f"PyTorch {release} for CUDA {dotted(build.cuda)} runs from {build.images[0]} to {build.images[-1]}"
+    if build.release < (_installed_release(machine) or build.release):
+        sentence = f"This takes a downgrade, unless {_INDEX} has a later build for this machine. {sentence}"
+    if machine.python[1] not in build.pythons:
         python = min(build.pythons, key=lambda minor: abs(minor - machine.python[1]))
         sentence += f", under Python 3.{python}"
-        commands.insert(0, f"conda create -y -n cu{build.cuda} python=3.{python} && conda activate cu{build.cuda}")
-    first = install_driver(machine, (build.cuda // 10, 0)) + "\n" if needs_driver else ""
-    return first + remedy(sentence + ":", *commands)
+        commands.insert(0, f"conda create -y -n {index} python=3.{python} && conda activate {index}")
+    return steps(driver, remedy(sentence + ":", *commands))
 
 
-def _builds() -> Iterator[_Build]:
-    for release, (first_python, last_python, cudas) in _RELEASES.items():
-        yield from (_Build(release, range(first_python, last_python + 1), cuda) for cuda in cudas)
-
-
-def _no_build(machine: Machine) -> str:
-    unserved = [each for each in machine.capabilities if not any(build.runs_on(each) for build in _builds())]
+def no_build(machine: Machine) -> str:
+    """The remedy where `choose_build` finds none."""
+    if machine.is_jetson:
+        return "Install NVIDIA's build of PyTorch for this Jetson's JetPack. Other builds may not run here."
+    if machine.processor != "x86_64":
+        return f"Install a build of PyTorch for {machine.processor} and these GPUs, from {_INDEX}."
+    unserved = [
+        each for each in machine.capabilities if not any(has_image_for(build.images, each) for build in _table())
+    ]
     if not unserved:
         return "No official build serves all of these GPUs at once: give each its own environment."
     if unserved[0] < OLDEST_CAPABILITY:
@@ -96,5 +133,64 @@ def _no_build(machine: Machine) -> str:
         )
     return remedy(
         f"No build that this fatops knows has machine code for sm_{unserved[0]}. Try the newest:",
-        "python -m pip install --upgrade torch torchvision",
+        f"{_PIP} --upgrade torch torchvision",
     )
+
+
+def is_after_table(machine: Machine) -> bool:
+    """Whether the installed PyTorch is newer than any that this fatops knows."""
+    return (_installed_release(machine) or _NEWEST) > _NEWEST
+
+
+def _installed_release(machine: Machine) -> Version | None:
+    release = re.match(r"(\d+)\.(\d+)", (machine.torch and machine.torch.version) or "")
+    return (int(release[1]), int(release[2])) if release else None
+
+
+def _table() -> Iterator[Build]:
+    for release, (first_python, last_python, cudas) in _RELEASES.items():
+        for cuda in cudas:
+            images = tuple(f"sm_{arch}" for arch in _ARCHS[max(since for since in _ARCHS if since <= cuda)])
+            yield Build(release, range(first_python, last_python + 1), divmod(cuda, 10), images)
+
+
+def _candidates(machine: Machine) -> Iterator[Build]:
+    torch, release = machine.torch, _installed_release(machine)
+    this_python = range(machine.python[1], machine.python[1] + 1)
+    if torch and torch.cuda and release:
+        installed = Build(release, this_python, torch.cuda, torch.images, "installed")
+        yield installed
+        # Of a later release no other build is known, so it is the driver that must change.
+        if release > _NEWEST and _serves(machine, installed):
+            return
+    if machine.is_jetson or machine.processor != "x86_64":
+        return
+    builds = list(_table())
+    yield from builds
+    if release and release > _NEWEST and not _has_dropped_a_gpu(machine):
+        yield builds[-1]._replace(release=release, pythons=this_python, source="assumed")
+
+
+def _has_dropped_a_gpu(machine: Machine) -> bool:
+    """Whether the installed PyTorch starts above some GPU. Its default build is no likelier to hold old code."""
+    images = machine.torch.images if machine.torch else ()
+    return bool(images) and any(capability < min(map(arch_of, images)) for capability in machine.capabilities)
+
+
+def _serves(machine: Machine, build: Build) -> bool:
+    """A PyTorch that does not list its images is given the benefit of the doubt."""
+    fits = not build.images or all(has_image_for(build.images, each) for each in machine.capabilities)
+    return fits and can_drive(_driver_release(machine, build), machine.capabilities)
+
+
+def _driver_release(machine: Machine, build: Build) -> Version:
+    """What a driver must know to run the build on every GPU."""
+    oldest = driver_release_for(build.cuda)
+    fits = (find_fit([Fatbins(build.images, build.cuda)], each, oldest) for each in machine.capabilities)
+    return max([oldest, *(fit.needs_driver_for for fit in fits if fit.needs_driver_for)])
+
+
+def _needed_driver(machine: Machine, build: Build) -> Version | None:
+    """None if the driver will do. A driver that is missing is a problem of its own."""
+    needed = _driver_release(machine, build)
+    return needed if machine.driver_cuda and machine.driver_cuda < needed else None
