@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import shutil
 from pathlib import Path
 
+from fatops._files import write_whole
 from fatops.bench import pages, results
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -28,10 +28,11 @@ def page_blocks(folder: Path) -> list[pages.Block]:
 
 def update(result_folder: Path, docs: Path) -> None:
     blocks = page_blocks(result_folder)
-    shutil.rmtree(docs / PLOTS, ignore_errors=True)
-    docs.mkdir(exist_ok=True)
-    pages.draw_plots(blocks, docs)
-    (docs / "performance.md").write_text(pages.as_markdown(blocks), "utf-8")
+    files = {**pages.plot_files(blocks, docs), docs / "performance.md": pages.as_markdown(blocks).encode()}
+    (docs / PLOTS).mkdir(parents=True, exist_ok=True)
+    write_whole(files)
+    for stale in set((docs / PLOTS).glob("*.svg")) - set(files):
+        stale.unlink()
 
 
 if __name__ == "__main__":

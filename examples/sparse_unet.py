@@ -9,6 +9,7 @@ trains on two thirds of the scan. The default scan needs scikit-image, and the p
 from __future__ import annotations
 
 import argparse
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -86,11 +87,13 @@ def draw(voxels: np.ndarray, panels: dict[str, torch.Tensor], border: float, cre
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--points", help="a .npy, .npz or .ply cloud with z up (default: the motorcycle)")
+    parser.add_argument("--points", help="a .npy, .npz, .ply, .bin or text cloud with z up (default: the motorcycle)")
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--output", default="sparse-unet.png")
     arguments = parser.parse_args()
+    if arguments.points and Path(arguments.points).resolve() == Path(arguments.output).resolve():
+        parser.error("--output would overwrite the file of --points")
     torch.manual_seed(0)
 
     try:

@@ -87,9 +87,9 @@ def test_a_failure_of_ours_sets_the_exit_status(quick_run, tmp_path, capsys):
 
 
 def test_points_adds_the_users_cloud(tmp_path, device):
-    np.save(tmp_path / "line.npy", np.outer(np.arange(-20, 20) + 0.5, [1, 0, 0]))
-    cloud, path = f"{tmp_path}/line.npy:2:3", tmp_path / "out.json"
-    finished = bench("--quick", "--device", device, "--points", cloud, "--filter", "line_x3/c32", "--json", path)
+    np.outer(np.arange(-20, 20) + 0.5, [1, 0, 0]).astype("<f4").tofile(tmp_path / "line.bin")
+    cloud, path = ["--points", f"{tmp_path}/line.bin:2:3", "--columns", 3], tmp_path / "out.json"
+    finished = bench("--quick", "--device", device, *cloud, "--filter", "line_x3/c32", "--json", path)
     assert finished.returncode == 0, finished.stderr
     row = rows_of(path)["sparse_conv/line_x3/c32/fp32/forward/fatops"]
     assert (row["voxels"], row["pairs"]) == (3 * 20, 3 * (20 + 2 * 19))

@@ -68,7 +68,7 @@ def test_ply_forms_give_the_same_points(tmp_path, form):
 
 REFUSED_CONTENT = {
     "it is empty": b"",
-    "not a .npy, .npz or .ply": b"1,2,3\n",
+    "raw float32 values must be named .bin": POINTS.astype("<f4").tobytes(),
     "no end_header": ASCII_PLY[:40],
     "promises 3 vertices, and 2 follow": BINARY_PLY[:-1],
     "promises 9000000000000 vertices": ASCII_PLY.replace(b"vertex 3", b"vertex 9000000000000"),
@@ -88,6 +88,101 @@ REFUSED_CONTENT = {
 def test_bad_content_is_refused_with_file_and_cause(tmp_path, cause):
     with pytest.raises(ValueError, match=rf"cloud\.ply: .*{cause}"):
         read_content(tmp_path, REFUSED_CONTENT[cause])
+
+
+TEXT = "0.5 -1.25 2\n3 4.5 -6\n7 8 9.75\n"
+TEXT_FORMS = {
+    "spaces": TEXT,
+    "aligned": "  " + TEXT.replace(" ", " \t  "),
+    "tabs and an empty cell": "0.5\t-1.25\t2\ta b\n3\t4.5\t-6\t\n7\t8\t9.75\tc\n",
+    "commas": TEXT.replace(" ", ","),
+    "commas and spaces": TEXT.replace(" ", ", "),
+    "decimal commas": TEXT.replace(".", ","),
+    "a German spreadsheet": "\ufeffScan 1;;\r\nX;Y;Z\r\n;;\r\n" + TEXT.replace(".", ",").replace(" ", ";"),
+    "quoted decimal commas": '"0,5","-1,25",2\n3,"4,5",-6\n7,8,"9,75"',
+    "comments": "# 1 2 3\n" + TEXT + "\n// the end\n",
+    "a count first": "3\n" + TEXT,
+    "CloudCompare": "//X Y Z Intensity\n3\n" + TEXT.replace("\n", " 77\n"),
+    "named columns": "name,Z (m),X (m),Y (m)\na,2,0.5,-1.25\nb,-6,3,4.5\nc,9.75,7,8\n",
+    "pandas, with a missing value": ",x,y,z\n0,0.5,-1.25,2\n1,,1,1\n2,3,4.5,-6\n3,7,8,9.75\n",
+    "a header for some columns": "# columns: x y z\n" + TEXT,
+    "NaN row": TEXT + "nan nan nan\n",
+}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("form", TEXT_FORMS)
+def test_text_forms_give_the_same_points(tmp_path, form, encoding):
+    (tmp_path / "cloud.xyz").write_bytes(TEXT_FORMS[form].lstrip("\ufeff" * (encoding == "utf-16")).encode(encoding))
+    np.testing.assert_array_equal(datasets.read_points(tmp_path / "cloud.xyz"), POINTS)
+
+
+REFUSED_TEXT = {
+    "no line with three numbers": "1 2\n3 4\n",
+    "line 1 must have three numbers": "1 2\n" + TEXT,
+    "line 4 must have 3 columns, as line 1 has, got '1 2'": TEXT + "1 2",
+    "line 2 must have a number in column 2": TEXT.replace("4.5", "tall"),
+    "line 4 must keep to one decimal mark": TEXT + "1,234 0 0\n",
+    "line 3 must be a point": "id,x,y,z\n1,2,3,4\nTotal,2,3,4\n",
+    "line 1 promises 4 points, and 3 follow": "4\n" + TEXT,
+    "line 1 must name all 4 columns": "z y x\n1 2 3 4\n",
+    "a line for each point, got 3 of 40 columns": ("1 " * 40 + "\n") * 3,
+    "could be x or a row number": "".join(f"{row} 0.5 2 3\n" for row in range(1, 20)),
+}
+
+
+@pytest.mark.parametrize("cause", REFUSED_TEXT)
+def test_bad_text_is_refused_with_its_line(tmp_path, cause):
+    with pytest.raises(ValueError, match=cause):
+        read_content(tmp_path, REFUSED_TEXT[cause].encode())
+
+
+def sweep(layout, rows=960):
+    """960 rows of any width divide into rows of 3, 4, 5 and 6 alike."""
+    random = np.random.RandomState(0)
+    attributes = {
+        "bare": np.empty((rows, 0)),
+        "KITTI": random.rand(rows, 1),
+        "nuScenes": np.column_stack([random.randint(256, size=rows), np.arange(rows) % 32]),
+        "coloured": random.rand(rows, 3),
+        "normals": random.randn(rows, 3),
+    }[layout]
+    return np.column_stack([random.randn(rows, 3) * [20, 20, 1], attributes]).astype("<f4")
+
+
+@pytest.mark.parametrize("shift", [0, 100.5])
+@pytest.mark.parametrize("rows", [960, 1001, 1002])
+@pytest.mark.parametrize("layout", ["KITTI", "nuScenes", "coloured"])
+def test_a_raw_scan_shows_its_columns(tmp_path, layout, rows, shift):
+    scan = sweep(layout, rows)
+    scan[:, :3] += shift
+    scan[0, :3] = np.nan
+    scan.tofile(tmp_path / "scan.bin")
+    np.testing.assert_array_equal(datasets.read_points(tmp_path / "scan.bin"), scan[1:, :3])
+
+
+@pytest.mark.parametrize("layout", ["bare", "normals"])
+def test_a_raw_scan_that_does_not_show_its_columns_needs_their_number(tmp_path, layout):
+    scan = sweep(layout)
+    scan.tofile(tmp_path / "scan.bin")
+    with pytest.raises(ValueError, match=r"ambiguous: .* fit 3 or 4 or 5 or 6; give their number with --columns"):
+        datasets.read_points(tmp_path / "scan.bin")
+    np.testing.assert_array_equal(datasets.read_points(tmp_path / "scan.bin", scan.shape[1]), scan[:, :3])
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (sweep("KITTI", 1004).tobytes()[:-4], "not whole rows of 4"),
+        (sweep("nuScenes").tobytes()[:-1], "not whole rows of 5"),
+        *((sweep("KITTI").astype(kind).tobytes(), "little-endian float32") for kind in ("<f8", ">f4", "<i4")),
+    ],
+    ids=["cut at a value", "cut inside one", "float64", "big-endian", "int32"],
+)
+def test_a_damaged_raw_scan_is_refused(tmp_path, content, cause):
+    (tmp_path / "scan.bin").write_bytes(content)
+    with pytest.raises(ValueError, match=cause):
+        datasets.read_points(tmp_path / "scan.bin")
 
 
 @pytest.mark.parametrize(

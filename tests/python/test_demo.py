@@ -108,7 +108,8 @@ def test_awkward_clouds_work_without_scikit_image(small_demo, monkeypatch, capsy
     [
         (["--image", "absent.png"], "absent.png: No such file"),
         (["--image", "tiny.png"], "at least 32 pixels"),
-        (["--points", "photo.png"], "photo.png: it is not a .npy, .npz or .ply"),
+        (["--points", "photo.png"], "photo.png: it is not a .npy, .npz, .ply or text file"),
+        (["--columns", "2"], "columns must be a whole number from 3 up, got 2"),
         (["--device", "tpu"], "--device must be"),
         (["--device", "cuda:99"], "cuda:99 needs PyTorch or CuPy"),
         (["--output", "absent/demo.png"], "a folder that exists"),

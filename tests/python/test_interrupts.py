@@ -105,14 +105,14 @@ def test_a_closed_pipe_ends_a_command_in_silence(start):
 
 
 def test_an_interrupt_waits_for_the_last_file(tmp_path, monkeypatch):
-    write_bytes = Path.write_bytes
+    rename = Path.replace
 
-    def interrupted(path, content):
-        if path.name == "plot":
+    def interrupted(path, target):
+        if target.name == "plot":
             os.kill(os.getpid(), signal.SIGINT)
-        write_bytes(path, content)
+        rename(path, target)
 
-    monkeypatch.setattr(Path, "write_bytes", interrupted)
+    monkeypatch.setattr(Path, "replace", interrupted)
     usual = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):

@@ -37,9 +37,14 @@ def motorcycle() -> Cloud:
         return Cloud("motorcycle", None, "the scan ships in scikit-image: pip install scikit-image")
 
 
-def user_cloud(text: str) -> Cloud:
+def split_option(text: str) -> list[str]:
+    """The parts of "FILE[:VOXEL[:COPIES]]"."""
+    return [text] if Path(text).exists() else text.rsplit(":", 2)
+
+
+def user_cloud(text: str, columns: int | None = None) -> Cloud:
     """The cloud that "FILE[:VOXEL[:COPIES]]" names. Raises ValueError if there is none."""
-    path, *options = [text] if Path(text).exists() else text.rsplit(":", 2)
+    path, *options = split_option(text)
     try:
         size = float(options[0]) if options else DEFAULT_VOXEL
         copies = int(options[1]) if len(options) > 1 else 1
@@ -48,7 +53,7 @@ def user_cloud(text: str) -> Cloud:
     if not 0 < size < math.inf or not 1 <= copies <= _MAX_COPIES:
         raise ValueError(f"VOXEL must be above 0, and COPIES between 1 and {_MAX_COPIES}")
     name = re.sub(r"[^\w.-]", "_", Path(path).stem) + (f"_x{copies}" if copies > 1 else "")
-    return Cloud(name, _batched(_voxels(datasets.read_points(path), size), copies))
+    return Cloud(name, _batched(_voxels(datasets.read_points(path, columns), size), copies))
 
 
 def _voxels(points: np.ndarray, size: float) -> np.ndarray:

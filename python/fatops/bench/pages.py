@@ -82,6 +82,10 @@ METHOD: list[Block] = [
     "timed only in fp32, with a written-out backward pass and no gather for the centre of a submanifold kernel.",
 ]
 
+INDEX = "index.html"
+_PAGE_MARK = b"<title>fatops benchmark</title>"
+_MARK_BYTES = 4096  # A page's title and a plot's fingerprint come well before this.
+
 _HTML_HEAD = """<!DOCTYPE html>
 <html lang="en">
 <meta charset="utf-8">
@@ -120,26 +124,28 @@ def blocks_of(run: Run, plot_prefix: str) -> list[Block]:
 
 
 def write_report(run: Run, folder: Path) -> Path:
-    """Returns the page's path."""
+    """Returns the page's path. Raises ValueError rather than replace a file that is not part of a report."""
     blocks = [Heading(1, "fatops benchmark"), *blocks_of(run, ""), *METHOD]
-    page = folder / "index.html"
     text = _HTML_HEAD + "\n".join(map(_as_html, blocks)) + "\n</html>\n"
-    _write({**_plot_files(blocks, folder), page: text.encode()})
-    return page
-
-
-def draw_plots(blocks: Sequence[Block], folder: Path) -> None:
-    _write(_plot_files(blocks, folder))
-
-
-def _plot_files(blocks: Sequence[Block], folder: Path) -> dict[Path, bytes]:
-    return {folder / block.path: plots.as_svg(block.title, block.lines) for block in blocks if isinstance(block, Plot)}
-
-
-def _write(files: dict[Path, bytes]) -> None:
+    files = {**plot_files(blocks, folder), folder / INDEX: text.encode()}
     for path in files:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        check_replaceable(path)
     write_whole(files)
+    return folder / INDEX
+
+
+def check_replaceable(path: Path) -> None:
+    """The user names only a report's folder, so a file there may be theirs."""
+    if not path.is_file():
+        return
+    with open(path, "rb") as file:
+        start = file.read(_MARK_BYTES)
+    if start and not (_PAGE_MARK in start or plots.has_fingerprint(start)):
+        raise ValueError(f"the report would overwrite {path}, which fatops did not write; choose another folder")
+
+
+def plot_files(blocks: Sequence[Block], folder: Path) -> dict[Path, bytes]:
+    return {folder / block.path: plots.as_svg(block.title, block.lines) for block in blocks if isinstance(block, Plot)}
 
 
 def as_markdown(blocks: Sequence[Block]) -> str:

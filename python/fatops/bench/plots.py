@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import io
+import re
 from typing import Sequence
 
 from fatops.bench.results import OURS, PLAIN, Line
@@ -33,6 +34,10 @@ def _points(lines: Sequence[Line]) -> dict[str, list[tuple[bool, str, float]]]:
 def fingerprint(title: str, lines: Sequence[Line]) -> str:
     """Is written into a plot, so that a stale one can be told although each Matplotlib draws a little differently."""
     return hashlib.sha256(repr((title, _points(lines))).encode()).hexdigest()[:16]
+
+
+def has_fingerprint(svg: bytes) -> bool:
+    return re.search(rb"<dc:description>[0-9a-f]{16}</dc:description>", svg) is not None
 
 
 def as_svg(title: str, lines: Sequence[Line]) -> bytes:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
-import os
 import re
 import sys
 import time
@@ -14,6 +13,7 @@ from typing import Any
 from fatops.bench import clouds, pages, results, suite, tables
 from fatops.bench.cases import Cloud
 from fatops.cli import CommandError
+from fatops.cli._options import add_columns, check_output
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help=f"add a point cloud, cut into voxels of that size (default {clouds.DEFAULT_VOXEL}) and repeated under "
         "that many batch indices; may be given several times",
     )
+    add_columns(parser)
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the results in Google Benchmark's layout")
     parser.add_argument("--report", type=Path, metavar="DIR", help="write a page with plots, DIR/index.html")
     instead = parser.add_mutually_exclusive_group()
@@ -42,10 +43,11 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.compare:
             if arguments.json or arguments.report:
                 raise CommandError("--compare only prints; it cannot be used with --json or --report")
-            print("\n".join(tables.comparison(*(_load(path, arguments.filter) for path in arguments.compare))))
+            print("\n".join(tables.comparison(*_load(arguments.compare, arguments.filter))))
             return 0
+        source = _load([arguments.load], arguments.filter)[0] if arguments.load else _request(arguments)
         _check_outputs(arguments)
-        measured = _show(_load(arguments.load, arguments.filter)) if arguments.load else _measure(_request(arguments))
+        measured = _show(source) if isinstance(source, results.Run) else _measure(source)
         if arguments.json:
             results.write(measured, arguments.json)
         if arguments.report:
@@ -62,14 +64,18 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _check_outputs(arguments: argparse.Namespace) -> None:
     """Finds what would stop the results from being written before minutes are spent on them."""
-    if arguments.json:
-        arguments.json.parent.mkdir(parents=True, exist_ok=True)
-        if arguments.json.is_dir() or not os.access(arguments.json.parent, os.W_OK):
-            raise CommandError(f"--json must name a file that can be written, got {arguments.json}")
+    others = [("--load", arguments.load), *(("--points", clouds.split_option(text)[0]) for text in arguments.points)]
     if arguments.report:
         if importlib.util.find_spec("matplotlib") is None:
             raise CommandError("--report draws with Matplotlib: pip install matplotlib")
+        page = arguments.report / pages.INDEX
+        pages.check_replaceable(page)
         arguments.report.mkdir(parents=True, exist_ok=True)
+        check_output("--report", page, others)
+        others.append(("--report", page))
+    if arguments.json:
+        arguments.json.parent.mkdir(parents=True, exist_ok=True)
+        check_output("--json", arguments.json, others)
 
 
 def _request(arguments: argparse.Namespace) -> suite.Request:
@@ -78,7 +84,7 @@ def _request(arguments: argparse.Namespace) -> suite.Request:
         raise CommandError(f"--device must be cpu, cuda or cuda:N, got {arguments.device!r}")
     if importlib.util.find_spec("torch") is None:
         raise CommandError("each answer is checked against PyTorch and timed beside it: pip install torch")
-    added = [_user_cloud(text) for text in arguments.points]
+    added = [_user_cloud(text, arguments.columns) for text in arguments.points]
     every = clouds.built_in_clouds(arguments.quick) + added
     names = [cloud.name for cloud in every]
     for name in names:
@@ -87,16 +93,22 @@ def _request(arguments: argparse.Namespace) -> suite.Request:
     return suite.Request(arguments.device, arguments.quick, arguments.filter, every)
 
 
-def _user_cloud(text: str) -> Cloud:
+def _user_cloud(text: str, columns: int | None) -> Cloud:
     try:
-        return clouds.user_cloud(text)
+        return clouds.user_cloud(text, columns)
     except ValueError as error:
         raise CommandError(f"--points {text}: {error}") from None
 
 
-def _load(path: Path, pattern: str) -> results.Run:
-    loaded = results.read(path)
-    return loaded._replace(rows=[row for row in loaded.rows if re.search(pattern, row["name"].rsplit("/", 2)[0])])
+def _load(paths: list[Path], pattern: str) -> list[results.Run]:
+    runs = [
+        loaded._replace(rows=[row for row in loaded.rows if re.search(pattern, row["name"].rsplit("/", 2)[0])])
+        for loaded in map(results.read, paths)
+    ]
+    if not any(each.rows for each in runs):
+        files = " or ".join(map(str, paths))
+        raise CommandError(f"no case in {files} matches {pattern!r}" if pattern else f"there is no case in {files}")
+    return runs
 
 
 def _print_heading(context: dict[str, Any]) -> None:

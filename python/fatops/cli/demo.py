@@ -8,6 +8,7 @@ from pathlib import Path
 
 import fatops
 from fatops.cli import CommandError
+from fatops.cli._options import add_columns, check_output
 from fatops.demo import devices, experiments, inputs
 from fatops.demo.experiment import TOLERANCE, Outcome, perform
 
@@ -16,7 +17,8 @@ _ROW = "{:<22}{:<8}{:<13}{:<6}{:>10}{:>15}  {}"
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--image", metavar="FILE", help="a photograph to use instead of the motorcycle")
-    parser.add_argument("--points", metavar="FILE", help="a .npy, .npz or .ply point cloud, drawn with z up")
+    parser.add_argument("--points", metavar="FILE", help="a .npy, .npz, .ply, .bin or text cloud, drawn with z up")
+    add_columns(parser)
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU, if PyTorch or CuPy sees one)")
     parser.add_argument(
         "--output", metavar="FILE", type=Path, default="fatops-demo.png", help="the PNG to write (default: %(default)s)"
@@ -25,12 +27,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     _expect_packages(motorcycle=arguments.image is None or arguments.points is None)
-    if arguments.output.is_dir() or not arguments.output.parent.is_dir():
-        raise CommandError(f"--output must name a file in a folder that exists, got {arguments.output}")
+    check_output("--output", arguments.output, [("--image", arguments.image), ("--points", arguments.points)])
     try:
         device = devices.choose(arguments.device)
         photo = inputs.load_photo(arguments.image)
-        cloud = inputs.load_cloud(arguments.points)
+        cloud = inputs.load_cloud(arguments.points, arguments.columns)
         report = fatops.selected_image(device=device.name)
     except ValueError as error:
         raise CommandError(str(error)) from None

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 from typing import NamedTuple
 
 import numpy as np
+
+from fatops.datasets._text import as_utf8
 
 _START = re.compile(rb"(\xef\xbb\xbf)?\s*ply\s", re.IGNORECASE)
 _BYTE_ORDERS = {"ascii": "", "binary_little_endian": "<", "binary_big_endian": ">"}
@@ -41,12 +42,12 @@ class _Element(NamedTuple):
 
 
 def is_ply(content: bytes) -> bool:
-    return _START.match(_as_utf8(content[:256])) is not None
+    return _START.match(as_utf8(content[:256])) is not None
 
 
 def read_vertices(content: bytes) -> np.ndarray:
     """[n, 3]. A ValueError gives the cause of a refusal."""
-    content = _as_utf8(content)
+    content = as_utf8(content)
     # Binary data may begin with a line feed's byte, so the header's last line is taken to end as its first does.
     newline = rb"\r" if re.match(rb"[^\r\n]*\r[^\r\n]", content) else rb"\r*\n"
     end = re.search(rb"[\r\n][ \t]*end_header[ \t]*(" + newline + rb"|\Z)", content)
@@ -69,13 +70,6 @@ def read_vertices(content: bytes) -> np.ndarray:
             raise ValueError("its binary data was written in text mode, which put a CR before each LF; save it again")
         return _binary_vertices(body, earlier, vertices, columns)
     return _ascii_vertices(body, earlier, vertices, columns)
-
-
-def _as_utf8(content: bytes) -> bytes:
-    """Notepad's "Unicode" and PowerShell's `>` are UTF-16."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", "replace").encode()
-    return content
 
 
 def _parse_header(header: bytes) -> tuple[str, list[_Element]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import numbers
 import os
 import tokenize
 import zipfile
@@ -11,22 +12,30 @@ from pathlib import Path
 
 import numpy as np
 
-from fatops.datasets import _ply
+from fatops.datasets import _ply, _raw, _text
 
 _ARRAY_NAMES = ("points", "xyz", "coords", "coordinates", "vertices", "positions")
 
 
-def read_points(path: str | os.PathLike) -> np.ndarray:
-    """The points of a .npy, .npz or .ply file, as float64 [n, 3]: float32 would round away a survey's centimetres.
+def read_points(path: str | os.PathLike, columns: int | None = None) -> np.ndarray:
+    """The points of a file, as float64 [n, 3]: float32 would round away a survey's centimetres.
 
-    Columns after the third and points that are not finite are left out. An archive of several arrays must have just one
-    that could be points, or name it `points`, `xyz`, `coords`, `coordinates`, `vertices` or `positions`.
+    It reads .npy, .npz, .ply, text with a line for each point (.xyz, .txt, .csv, .pts), and the raw float32 .bin of
+    KITTI and nuScenes. Other columns than x, y and z, and points that are not finite, are left out. An archive of
+    several arrays must have just one that could be points, or name it `points`, `xyz`, `coords`, `coordinates`,
+    `vertices` or `positions`.
+
+    Args:
+        columns: The number of values for each point of a .bin file, which is needed where its content does not show
+            that. Every other format records its own.
 
     Raises:
         ValueError: Names the file, and why it cannot be used.
     """
+    if columns is not None and not (isinstance(columns, numbers.Integral) and columns >= 3):
+        raise ValueError(f"columns must be a whole number from 3 up, got {columns!r}")
     try:
-        points = _xyz(_load(Path(path).read_bytes()))
+        points = _load(Path(path), columns).astype(np.float64)
         points = points[np.isfinite(points).all(axis=1)]
         if len(points) == 0:
             raise ValueError("it holds no finite point")
@@ -51,16 +60,24 @@ def voxelize(points: np.ndarray, size: float) -> np.ndarray:
     return np.pad(cells.astype(np.int32), [(0, 0), (1, 0)], "constant")
 
 
-def _load(content: bytes) -> np.ndarray:
-    """Goes by content, because names often mislead."""
+def _load(path: Path, columns: int | None) -> np.ndarray:
+    """[n, 3]. It goes by content, because names often mislead; but raw values have nothing else to be known by."""
+    content = path.read_bytes()
+    if not content:
+        raise ValueError("it is empty")
     if content.startswith(b"\x93NUMPY"):
-        return np.load(io.BytesIO(content), allow_pickle=False)
-    if content.startswith(b"PK"):
+        return _xyz(np.load(io.BytesIO(content), allow_pickle=False))
+    if content.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         with np.load(io.BytesIO(content), allow_pickle=False) as archive:
-            return _choose_array(archive)
+            return _xyz(_choose_array(archive))
     if _ply.is_ply(content):
         return _ply.read_vertices(content)
-    raise ValueError("it is not a .npy, .npz or .ply file" if content else "it is empty")
+    is_text = _text.is_text(content)
+    if path.suffix.lower() == ".bin" and not (is_text and content.isascii()):
+        return _raw.read_rows(content, path.name, columns)[:, :3]
+    if is_text:
+        return _text.read_rows(content)
+    raise ValueError("it is not a .npy, .npz, .ply or text file, and raw float32 values must be named .bin")
 
 
 def _choose_array(archive: np.lib.npyio.NpzFile) -> np.ndarray:
@@ -86,4 +103,4 @@ def _xyz(array: np.ndarray) -> np.ndarray:
     transposed = array.ndim >= 2 and 3 <= array.shape[-2] <= 16 < array.shape[-1]
     if array.ndim not in (2, 3) or array.shape[-1] < 3 or transposed:
         raise ValueError(f"the array must have shape [n, 3 or more], a row for each point, got {list(array.shape)}")
-    return array[..., :3].reshape(-1, 3).astype(np.float64)
+    return array[..., :3].reshape(-1, 3)

@@ -49,8 +49,8 @@ def load_photo(path: str | None) -> Photo:
     return Photo(pixels, description, datasets.MOTORCYCLE_CREDIT if path is None else "")
 
 
-def load_cloud(path: str | None) -> Cloud:
-    return _motorcycle_cloud() if path is None else _users_cloud(path)
+def load_cloud(path: str | None, columns: int | None) -> Cloud:
+    return _motorcycle_cloud() if path is None else _users_cloud(path, columns)
 
 
 def _motorcycle_cloud() -> Cloud:
@@ -63,8 +63,8 @@ def _motorcycle_cloud() -> Cloud:
     return Cloud(voxels, colours, eye, description, datasets.MOTORCYCLE_CREDIT)
 
 
-def _users_cloud(path: str) -> Cloud:
-    every = datasets.read_points(path)
+def _users_cloud(path: str, columns: int | None) -> Cloud:
+    every = datasets.read_points(path, columns)
     points = every
     if len(points) > _MOST_POINTS:
         points = points[np.sort(np.random.RandomState(0).permutation(len(points))[:_MOST_POINTS])]
