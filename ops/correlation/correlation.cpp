@@ -1,6 +1,7 @@
 #include "fatops/correlation.h"
 
 #include "core/checks.h"
+#include "correlation/limits.h"
 #include "correlation/problem.h"
 
 namespace fatops {
@@ -8,9 +9,6 @@ namespace {
 
 using namespace detail;
 using namespace detail::cost_volume;
-
-// With this, the number of planes and every position fit 32 bits.
-constexpr int64_t kMaxParameter = 1 << 14;
 
 void check_params(const CorrelationParams& params, const View& a) {
   expect_in_range("padding", params.padding, 0, kMaxParameter);

@@ -1,15 +1,10 @@
 #include "upfirdn2d/describe.h"
 
 #include "core/checks.h"
+#include "upfirdn2d/limits.h"
 
 namespace fatops::detail::resample {
 namespace {
-
-// With these, every position along an upsampled and padded axis fits 32 bits. Offsets into arrays are 64-bit.
-constexpr int64_t kMaxFactor = 1 << 16;
-constexpr int64_t kMaxPadding = 1 << 28;
-constexpr int64_t kMaxUpsampled = 1 << 30;
-constexpr int64_t kMaxTaps = 1 << 15;
 
 Axis describe_axis(const char* name, const Resampling& resampling, int64_t size, const char* filter_name,
                    int64_t taps) {

@@ -19,9 +19,12 @@ if(own_pybind11)
 endif()
 find_package(pybind11 2.13 CONFIG REQUIRED)
 
+find_path(FATOPS_DLPACK_INCLUDE_DIR dlpack/dlpack.h REQUIRED)
+
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 pybind11_add_module(_native MODULE NO_EXTRAS ${sources})
 target_link_libraries(_native PRIVATE fatops)
+target_include_directories(_native SYSTEM PRIVATE ${FATOPS_DLPACK_INCLUDE_DIR})
 # An old Python.h includes crypt.h, which conda keeps in the environment and not in its compilers' sysroot.
 if(Python_VERSION VERSION_LESS 3.9)
   target_compile_options(_native PRIVATE -idirafter${Python_INCLUDE_DIRS}/..)

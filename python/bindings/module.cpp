@@ -1,11 +1,13 @@
-// fatops._native: arrays to views, statuses to exceptions, and nothing else.
-#include "call.h"
+// fatops._native: runs any described operator on any library's arrays, and reads the library's reports.
+#include "module.h"
+
+#include "errors.h"
 
 PYBIND11_MODULE(_native, module) {
   using namespace fatops::python;
+  py::register_local_exception<NoImageError>(module, "NoImageError", PyExc_RuntimeError);
+  py::register_local_exception<UnusualArgument>(module, "UnusualArgument", PyExc_ValueError);
   bind_runtime(module);
-  bind_deform_attn(module);
-  bind_stylegan(module);
-  bind_sparse(module);
-  bind_dain(module);
+  bind_arrays(module);
+  bind_operators(module);
 }

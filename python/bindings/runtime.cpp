@@ -1,19 +1,12 @@
 // Binds what is not an operator.
-#include <sys/mman.h>
+#include <pybind11/stl.h>
 
-#include "call.h"
+#include "errors.h"
 #include "fatops/inspect.h"
+#include "module.h"
 
 namespace fatops::python {
 namespace {
-
-// As NumPy does for its own large arrays: faulting a fresh result in 4 KB at a time takes longer than computing it.
-void prefer_huge_pages(uintptr_t address, size_t bytes) {
-  constexpr uintptr_t kHugePage = uintptr_t{2} << 20;
-  const uintptr_t begin = (address + kHugePage - 1) / kHugePage * kHugePage;
-  const uintptr_t end = (address + bytes) / kHugePage * kHugePage;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-}
 
 std::vector<std::string> names_of(const ImageList& list) {
   std::vector<std::string> names(list.count);
@@ -74,7 +67,6 @@ std::optional<std::string> choose(const std::vector<std::string>& images, int32_
 }  // namespace
 
 void bind_runtime(py::module_& module) {
-  py::register_local_exception<NoImageError>(module, "NoImageError", PyExc_RuntimeError);
   module.def("version", version);
   module.def("cuda_device_count", cuda_device_count);
   module.def("cuda_toolkit_version", cuda_toolkit_version);
@@ -83,8 +75,6 @@ void bind_runtime(py::module_& module) {
   module.def("fatbins", list_fatbins);
   module.def("needed_libraries", list_needed_libraries);
   module.def("choose_image", choose);
-  module.def("use_exchange_api", use_exchange_api);
-  module.def("prefer_huge_pages", prefer_huge_pages);
 }
 
 }  // namespace fatops::python

@@ -4,19 +4,21 @@ Importing this needs only NumPy, and never initialises CUDA.
 """
 
 from fatops import _native, dropin
-from fatops._bias_act import bias_act
+from fatops._backends.fallback import FallbackWarning
 from fatops._coordinates import CoordinateMap, KernelMap
-from fatops._correlation import correlation
-from fatops._deform_attn import ms_deform_attn, ms_deform_attn_fused
-from fatops._fallback import FallbackWarning
-from fatops._filter_interpolation import filter_interpolation
-from fatops._filtered_lrelu import filtered_lrelu
-from fatops._flow_projection import flow_projection
 from fatops._images import OPERATORS, ImageReport, cuda_device_count, selected_image
 from fatops._native import NoImageError
 from fatops._offsets import kernel_offsets
-from fatops._sparse_conv import sparse_conv
-from fatops._upfirdn2d import downsample2d, filter2d, setup_filter, upfirdn2d, upsample2d
+from fatops._ops import normalize_rows as _normalize_rows  # noqa: F401 (fatops.sparse calls these two)
+from fatops._ops import reduce_rows as _reduce_rows  # noqa: F401
+from fatops._ops.bias_act import bias_act
+from fatops._ops.correlation import correlation
+from fatops._ops.deform_attn import ms_deform_attn, ms_deform_attn_fused
+from fatops._ops.filter_interpolation import filter_interpolation
+from fatops._ops.filtered_lrelu import filtered_lrelu
+from fatops._ops.flow_projection import flow_projection
+from fatops._ops.sparse_conv import sparse_conv
+from fatops._ops.upfirdn2d import downsample2d, filter2d, setup_filter, upfirdn2d, upsample2d
 
 __version__ = _native.version()
 

@@ -7,27 +7,8 @@ import numbers
 import operator
 from typing import Any
 
-from fatops._backend import Backend
-from fatops._numpy import CUPY, NUMPY
-
-
-def backend_of(name: str, array: Any) -> Backend:
-    # Not a look into sys.modules: torch.compile would walk it while its own imports change it, and fail.
-    if hasattr(array, "is_quantized"):
-        # Importing registers the operators. Unlike any other way to do that late, torch.compile can follow it.
-        import fatops._torch
-
-        if fatops._torch.TORCH.owns(array):
-            return fatops._torch.TORCH
-    for backend in (NUMPY, CUPY):
-        if backend.owns(array):
-            return backend
-    raise TypeError(f"{name} must be a NumPy, CuPy or PyTorch array, got {type(array).__name__}")
-
-
-def expect_array(backend: Backend, name: str, value: Any, optional: bool = False) -> None:
-    if not backend.owns(value) and not (optional and value is None):
-        raise TypeError(f"{name} must be a {backend.name} array like the first argument, got {type(value).__name__}")
+Array = Any
+"""A NumPy, CuPy or PyTorch array."""
 
 
 def expect_rank(name: str, array: Any, rank: int, axes: str) -> None:
@@ -58,6 +39,8 @@ def as_ints(name: str, value: Any, count: int, lowest: int = -(2**31), highest: 
 def as_float(name: str, value: Any) -> float:
     if isinstance(value, (float, int, numbers.Real)):
         return float(value)
+    if getattr(value, "requires_grad", False):
+        raise TypeError(f"{name} must be a plain number, which gets no gradient, got a tensor that requires one")
     if getattr(value, "ndim", None) == 0 and any(kind in str(value.dtype) for kind in ("float", "int", "bool")):
         return float(value)
     raise TypeError(f"{name} must be a number, got {value!r}")

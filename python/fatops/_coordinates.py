@@ -7,17 +7,14 @@ change: every array that they hand out is a copy.
 
 from __future__ import annotations
 
-import ctypes
 from typing import Any, NamedTuple, Sequence
 
-from fatops import _native
-from fatops._arguments import as_float, as_int, as_ints, backend_of, expect_array, expect_rank
-from fatops._backend import Array
+from fatops._arguments import Array, as_float, as_int, as_ints, expect_rank
+from fatops._backends.operator import backend_of
 from fatops._cached import Cached, cache_type
 from fatops._offsets import MAX_DIMENSION, Displacements, displacements_of
-from fatops._workspace import launch_with_workspace
+from fatops._ops.coordinates import BUILD_MAP, FIND_NEIGHBORS, LIST_PAIRS, LOCATE_POINTS
 
-_MAX_POINTS = 2**29
 MAX_CORNER_AXES = 16
 _STATE = ("coordinates", "_table", "unique_index", "inverse", "tensor_stride")
 
@@ -42,11 +39,6 @@ def _dimension_of(name: str, coordinates: Array) -> int:
             f"got shape {list(coordinates.shape)}"
         )
     return dimension
-
-
-def _resolved(points: Array) -> Array:
-    """PyTorch may hold a negation back, and DLPack would drop it."""
-    return points.resolve_neg() if hasattr(points, "resolve_neg") else points
 
 
 class MapArrays(NamedTuple):
@@ -76,53 +68,18 @@ def _hash_rows(
             "build the maps first, for example by running the model on the same SparseTensor"
         )
     if keep is not None and str(keep.dtype).endswith("bool"):
-        mask, keep = keep, backend.empty(keep, keep.shape, "uint8")
-        keep[...] = mask
-    points, columns = source.shape
-    points = as_int("the number of points", points * len(displacements or [0]), 0, _MAX_POINTS)
-    coordinates, inverse = backend.empty(source, (points, columns), "int32"), backend.empty(source, (points,), "int64")
-    table = backend.empty(coordinates, (_native.coordinate_table_size(points),))
-    unique_index = backend.empty(inverse, (points,))
-    outputs = [coordinates, table, unique_index, inverse]
-    rows = ctypes.c_int64()
-    inputs = [_resolved(source) if voxel_size else source, cell, displacements, keep]
-    call = ("build_coordinate_map", columns, points.bit_length())
-    launch_with_workspace(
-        backend, call, _native.build_coordinate_map, inputs, outputs, ctypes.addressof(rows), voxel_size
-    )
-    count = rows.value
-    if count < points:
-        coordinates, unique_index = coordinates[:count], unique_index[:count]
-    return kind(MapArrays(coordinates, table, unique_index, inverse)), count
+        keep = keep.view(backend.dtypes[-1])
+    arrays = MapArrays(*BUILD_MAP(source, keep, cell, displacements, voxel_size))
+    return kind(arrays), arrays.coordinates.shape[0]
 
 
 def _locate_points(points: Array, among: CoordinateMap, cell: list[int], weight_dtype: Any) -> tuple[Array, Array]:
-    backend = backend_of("points", points)
-    rows = backend.empty(points, (points.shape[0], 1 if weight_dtype is None else 2**among.dimension), "int32")
-    weights = None if weight_dtype is None else backend.empty(points, rows.shape, weight_dtype)
-    backend.launch(_native.locate_points, [_resolved(points), *among._arrays()[:2], cell], [rows, weights])
-    return rows, weights
+    return LOCATE_POINTS(points, *among._arrays()[:2], cell, weight_dtype)
 
 
 def _find_neighbors(rows: CoordinateMap, among: CoordinateMap, displacements: list[list[int]]) -> NeighborTable:
-    coordinates = rows._arrays().coordinates
-    backend = backend_of("coordinates", coordinates)
-    count, volume = len(rows), len(displacements)
-    neighbors, order = backend.empty(coordinates, (count, volume)), backend.empty(coordinates, (count,))
-    inputs = [coordinates, *among._arrays()[:2], displacements]
-    kind = ("find_neighbors", volume, count.bit_length())
-    launch_with_workspace(backend, kind, _native.find_neighbors, inputs, [neighbors, order])
+    neighbors, order = FIND_NEIGHBORS(rows._arrays().coordinates, *among._arrays()[:2], displacements)
     return NeighborTable(neighbors, order, False)
-
-
-def _list_pairs(neighbors: Array, longest: int) -> tuple[Array, Array, Array]:
-    backend = backend_of("neighbors", neighbors)
-    shape = (neighbors.shape[1], longest)
-    lists = [backend.empty(neighbors, shape), backend.empty(neighbors, shape), backend.empty(neighbors, shape[:1])]
-    launch_with_workspace(
-        backend, ("list_pairs", shape[0], longest.bit_length()), _native.list_pairs, [neighbors], lists
-    )
-    return lists[0], lists[1], lists[2]
 
 
 class CoordinateMap:
@@ -208,7 +165,7 @@ class CoordinateMap:
     def pruned(self, keep: Array) -> CoordinateMap:
         """The rows where `keep` (bool or uint8 [rows]) is not 0, in their order."""
         coordinates = self._arrays().coordinates
-        expect_array(backend_of("coordinates", coordinates), "keep", keep)
+        backend_of("coordinates", coordinates).expect_array("keep", keep)
         return self._of(coordinates, self.tensor_stride, keep=keep)
 
     def locate(self, points: Array, exact: bool = False) -> Array:
@@ -233,7 +190,7 @@ class CoordinateMap:
         return self if coarse == self.tensor_stride else self._of(self._arrays().coordinates, coarse, list(coarse))
 
     def _locate(self, points: Array, cell: list[int], weight_dtype: Any) -> tuple[Array, Array]:
-        expect_array(backend_of("coordinates", self._cached.value[0]), "points", points)
+        backend_of("coordinates", self._cached.value[0]).expect_array("points", points)
         if points.ndim != 2 or points.shape[1] != 1 + self.dimension:
             shape = f"[n, {1 + self.dimension}], with the batch index first"
             raise ValueError(f"points must have shape {shape}, got {list(points.shape)}")
@@ -294,7 +251,7 @@ class _Links:
         fine, coarse = self.maps
         value: Any
         if index == _PAIRS:
-            value = _list_pairs(self.part(1).neighbors, min(len(fine), len(coarse)))
+            value = LIST_PAIRS(self.part(1).neighbors, min(len(fine), len(coarse)))
         elif index == 1:
             value = _find_neighbors(coarse, fine, self.displacements.rows)
         elif fine is coarse and self.displacements.symmetric:

@@ -6,17 +6,9 @@ import re
 from typing import Any, NamedTuple
 
 from fatops import _native
+from fatops._backends.description import FAMILIES
 
-OPERATORS = (
-    "deform_attn",
-    "bias_act",
-    "upfirdn2d",
-    "sparse_conv",
-    "filtered_lrelu",
-    "flow_projection",
-    "filter_interpolation",
-    "correlation",
-)
+OPERATORS = FAMILIES
 """The operator families, in the order of `fatops::Operator`."""
 
 

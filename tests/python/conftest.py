@@ -1,7 +1,10 @@
+import math
+
 import pytest
 import torch
 
 import fatops
+from fatops import _native
 
 
 @pytest.fixture(params=["cpu", "cuda"])
@@ -32,18 +35,41 @@ def _seeded():
     torch.manual_seed(0)
 
 
+def _after_each_allocation(monkeypatch, act):
+    from fatops._backends.tensors import TorchBackend
+
+    resources = TorchBackend.resources
+
+    def watched(*arguments):
+        allocate, *others = resources(*arguments)
+        return (lambda *layout: act(allocate(*layout)), *others)
+
+    monkeypatch.setattr(TorchBackend, "resources", watched)
+
+
 @pytest.fixture
 def poisoned(monkeypatch):
     """Fills every result and workspace with NaN bytes first, so that an element left unwritten cannot pass."""
-    from fatops._torch import shortcuts
-    from fatops._torch.backend import TorchBackend
+    _after_each_allocation(monkeypatch, lambda tensor: tensor.fill_(math.nan if tensor.is_floating_point() else 255))
 
-    def poisoning(allocate):
-        def empty(*arguments, **options):
-            result = allocate(*arguments, **options)
-            return result.fill_(float("nan") if result.is_floating_point() else 255)
 
-        return empty
+@pytest.fixture
+def allocations(monkeypatch):
+    """The bytes of every result and workspace."""
+    sizes = []
+    _after_each_allocation(monkeypatch, lambda tensor: sizes.append(tensor.numel() * tensor.element_size()) or tensor)
+    return sizes
 
-    for owner, name in [(TorchBackend, "empty"), (shortcuts, "empty_like"), (shortcuts, "new_empty")]:
-        monkeypatch.setattr(owner, name, poisoning(getattr(owner, name)))
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The names of the described operators that ran."""
+    names, ran, run = [name for name, *_ in _native.operators()], [], _native.run
+
+    def counted(backend, index, arguments):
+        results = run(backend, index, arguments)
+        ran.append(names[index])
+        return results
+
+    monkeypatch.setattr(_native, "run", counted)
+    return ran

@@ -3,6 +3,8 @@
 import torch
 
 import fatops
+from fatops import sparse
+from fatops._ops import normalize_rows
 
 NAMES = [
     "deform_attn",
@@ -14,6 +16,19 @@ NAMES = [
     "flow_projection",
     "filter_interpolation",
     "correlation",
+]
+# Other forms of the same operators, and those that take only tensors.
+FORMS = [
+    "ragged_attention",
+    "discrete_attention",
+    "fused_attention_on_points",
+    "smooth_bias_act",
+    "strided_correlation",
+    "transposed_sparse_conv",
+    "weighted_gather",
+    "scatter_mean",
+    "gather_max",
+    "scatter_max",
 ]
 
 
@@ -45,7 +60,31 @@ def sample_call(name, convert):
         return lambda *given: fatops.filter_interpolation(*given), draw((2, 8, 9, 12), (2, 2, 9, 12), (2, 16, 9, 12))
     if name == "correlation":
         return lambda a, b: fatops.correlation(a, b), draw((2, 3, 9, 12), (2, 3, 9, 12))
+    if name in ("ragged_attention", "discrete_attention"):
+        tables = convert(torch.tensor([[3, 4], [2, 2]])), convert(torch.tensor([4, 0]))
+        options = {"points_per_level": [1, 3], "discrete": name == "discrete_attention"}
+        operands = draw((2, 16, 2, 8), (2, 5, 2, 4, 2), (2, 5, 2, 4))
+        return lambda value, at, weights: fatops.ms_deform_attn(
+            value, *tables, 1.6 * at - 0.3, weights, **options
+        ), operands
+    if name == "fused_attention_on_points":
+        operands = draw((2, 16, 2, 8), (2, 5, 1, 2), (2, 5, 2, 2, 3, 2), (2, 5, 2, 2, 3))
+        return lambda value, *rest: fatops.ms_deform_attn_fused(value, [(3, 4), (2, 2)], [0, 12], *rest), operands
+    if name == "smooth_bias_act":
+        return lambda x, b: fatops.bias_act(x, b, dim=2, act="swish"), draw((2, 3, 5, 4), (5,))
+    if name == "strided_correlation":
+        return lambda a, b: fatops.correlation(a, b, 2, kernel_size=3, stride1=2, stride2=2), draw(*[(1, 3, 7, 8)] * 2)
+    if name in ("weighted_gather", "scatter_mean", "gather_max", "scatter_max"):
+        targets = convert(torch.randint(-1, 7, (6, 3), generator=generator, dtype=torch.int32))
+        if name == "weighted_gather":
+            links = sparse.RowLinks(targets, 6, *draw((6, 3)))
+            return lambda features, scales: links.gather(features, "sum", scales), draw((6, 4), (3, 4))
+        direction, reduction = name.split("_")
+        reduce = getattr(sparse.RowLinks(targets, 6), direction)
+        return lambda features: reduce(features, reduction), draw((6, 4))
     kernel_map = fatops.KernelMap(fatops.CoordinateMap(convert(torch.randint(0, 4, (90, 3), generator=generator))))
+    if name == "transposed_sparse_conv":
+        kernel_map = kernel_map.transpose()
     operands = draw((len(kernel_map.input), 8), (9, 8, 4), (4,))
     return lambda features, weight, bias: fatops.sparse_conv(features, weight, kernel_map, bias), operands
 
@@ -54,3 +93,21 @@ def with_gradients(function, operands):
     leaves = [operand.detach().requires_grad_() for operand in operands]
     output = function(*leaves)
     return [output.detach(), *torch.autograd.grad(output, leaves, output.detach())]
+
+
+def run_every_operator(device):
+    """Reaches each operator that the library describes, and returns the results."""
+    results = []
+    for name in NAMES + FORMS:
+        function, operands = sample_call(name, lambda tensor: tensor.to(device))
+        results += [function(*operands), *with_gradients(function, operands)]
+        if name in ("smooth_bias_act", "filtered_lrelu"):
+            leaves = [operand.requires_grad_() for operand in operands]
+            first = torch.autograd.grad(function(*leaves).square().sum(), leaves[0], create_graph=True)[0]
+            results += torch.autograd.grad(first.square().sum(), leaves)
+    generator = torch.Generator().manual_seed(2)
+    cells = torch.randint(0, 4, (40, 3), generator=generator).to(device)
+    results += fatops.CoordinateMap(cells).corners(cells + 0.25, torch.float32)
+    features, mean, variance = (torch.rand(shape, generator=generator).to(device) for shape in ((40, 3), 3, 3))
+    results.append(normalize_rows.FORWARD(features, mean, variance))
+    return results

@@ -242,7 +242,7 @@ def test_an_empty_batch_gives_empty_results_and_zero_gradients(device, poisoned,
     result = function(**leaves)
     assert result.shape == (0, *shape[1:])
     result.sum().backward()
-    for name in leaves.keys() - {"f", "fu", "fd"}:
+    for name in leaves:
         assert torch.equal(leaves[name].grad, torch.zeros_like(leaves[name])), name
 
 

@@ -9,10 +9,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from samples import NAMES, sample_call, with_gradients
+from samples import run_every_operator
 
 import fatops
-from fatops import _fallback, _native
+from fatops import _native
+from fatops._backends import fallback
+from fatops._backends.tensors import TorchBackend
 
 HERE = Path(__file__).parent
 
@@ -37,7 +39,10 @@ def test_report(device, operator):
         return
     assert (report.device, report.device_name) == ("cuda:0", torch.cuda.get_device_name(0))
     assert report.kind == ("sass" if report.image.startswith("sm_") else "ptx")
-    assert report.image == os.environ.get("FATOPS_EXPECT_IMAGE", report.image)
+    capability = "{}{}".format(*torch.cuda.get_device_capability(0))
+    assert report.image == (
+        os.environ.get("FATOPS_EXPECT_IMAGE") or _native.choose_image(report.present, int(capability))
+    )
 
 
 def test_a_gpu_that_cannot_be_used_reports_the_cpu_and_why():
@@ -112,43 +117,41 @@ def test_compiling_as_the_first_use():
 @pytest.fixture(params=["simulated", "real"])
 def stranded_device(request, monkeypatch):
     """A device on which no image runs."""
-    monkeypatch.setattr(_fallback, "_reported", set())
+    monkeypatch.setattr(fallback, "_reported", set())
     if request.param == "real":
         if not torch.cuda.is_available() or fatops.selected_image(device="cuda").kind != "cpu":
             pytest.skip("needs a GPU for which this build has no image")
         return "cuda"
 
-    def refusing_at_first(function):
-        refusals = []
+    run = _native.run
 
-        def call(*arguments):
-            if not refusals:
-                refusals.append(arguments)
-                raise fatops.NoImageError("no image runs. Images present: sm_1.")
-            needed = function(*arguments)
-            if not needed:
-                refusals.clear()
-            return needed
+    def to_host(self, tensor):
+        copy = tensor.detach().clone()
+        copy.is_on_host = True
+        return copy
 
-        return call
+    def refusing(backend, index, arguments):
+        if not all(hasattr(item, "is_on_host") for item in arguments if torch.is_tensor(item)):
+            raise fatops.NoImageError("no image runs. Images present: sm_1.")
+        return run(backend, index, arguments)
 
-    for name in ("ms_deformable_im2col", "ms_deformable_col2im", "bias_act", "upfirdn2d", "sparse_conv", "list_pairs"):
-        monkeypatch.setattr(_native, name, refusing_at_first(getattr(_native, name)))
-    monkeypatch.setattr("fatops._torch.backend.TorchBackend.to_host", lambda self, array: array.detach().clone())
+    monkeypatch.setattr(_native, "run", refusing)
+    monkeypatch.setattr(TorchBackend, "to_host", to_host)
+    monkeypatch.setattr(TorchBackend, "to_device", lambda self, tensor, like: tensor.clone())
     return "cpu"
 
 
-def test_fallback_warns_once_and_computes(stranded_device, monkeypatch):
+def test_fallback_warns_once_and_computes(stranded_device, launches, monkeypatch):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        results = [with_gradients(*sample_call(name, lambda tensor: tensor.to(stranded_device))) for name in NAMES]
+        results = run_every_operator(stranded_device)
+    assert set(launches) == {name for name, *_ in _native.operators()}
     (message,) = [str(warning.message) for warning in caught if warning.category is fatops.FallbackWarning]
     assert "Images present: " in message
     assert stranded_device == "cpu" or torch.cuda.get_device_name(0) in message
-    assert all(tensor.device.type == stranded_device for result in results for tensor in result)
+    assert all(tensor.device.type == stranded_device for tensor in results)
     monkeypatch.undo()
-    expected = [with_gradients(*sample_call(name, lambda tensor: tensor)) for name in NAMES]
-    torch.testing.assert_close(results, expected, check_device=False)
+    torch.testing.assert_close(results, run_every_operator("cpu"), check_device=False)
 
 
 def test_fallback_can_be_an_error(stranded_device, monkeypatch):

@@ -101,7 +101,7 @@ def test_backward_names_a_bad_argument():
         extension.ms_deform_attn_backward(value, SHAPES, STARTS, locations, weights, None, 64)
     with pytest.raises(ValueError, match="grad_output"):
         extension.ms_deform_attn_backward(value, SHAPES, STARTS, locations, weights, value, 64)
-    with pytest.raises(TypeError, match="value_spatial_shapes"):
+    with pytest.raises(TypeError, match="spatial_shapes must be"):
         extension.ms_deform_attn_backward(value, "big", STARTS, locations, weights, value, 64)
 
 

@@ -11,7 +11,6 @@ import pytest
 import torch
 
 from fatops import dropin
-from fatops._torch.backend import TorchBackend
 from fatops.dropin._level_views import join_levels
 from fatops.reference import with_torch
 
@@ -22,20 +21,6 @@ SHAPES, POINTS = [(3, 5), (4, 2)], [3, 1]
 def _unpatched():
     yield
     dropin.unpatch()
-
-
-@pytest.fixture
-def launches(monkeypatch):
-    """The names of the native operators that ran."""
-    names = []
-    launch = TorchBackend.launch
-
-    def counted(self, function, *arguments):
-        names.append(function.__name__)
-        launch(self, function, *arguments)
-
-    monkeypatch.setattr(TorchBackend, "launch", counted)
-    return names
 
 
 def deformable_attention_core_func_v2(value, shapes, locations, weights, num_points_list, method="default"):
@@ -87,7 +72,7 @@ def test_patched_layer_gives_the_same_results(device, launches, kind):
     expected = results()
     assert "0.ms_deformable_attn_core" in dropin.patch(torch.nn.Sequential(layer))
     torch.testing.assert_close(results(), expected)
-    assert launches == ["ms_deformable_im2col", "ms_deformable_col2im"]
+    assert launches == ["deform_attn", "deform_attn_backward"]
     dropin.unpatch()
     results()
     assert len(launches) == 2
@@ -213,4 +198,4 @@ def test_transformers_models(device, launches, name):
     assert not launches
     dropin.patch(model)
     torch.testing.assert_close(results(), expected, rtol=1e-6, atol=1e-6)
-    assert set(launches) == {"ms_deformable_im2col", "ms_deformable_col2im"}
+    assert set(launches) == {"deform_attn", "deform_attn_backward"}

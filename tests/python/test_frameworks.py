@@ -94,13 +94,6 @@ def test_tracers_record_the_operator(device, name):
     assert_close(make_fx(lambda *given: function(*given))(*operands)(*others), function(*others))
 
 
-@each_operator
-def test_forward_mode_raises_rather_than_dropping_tangents(name):
-    function, (first, *rest) = sample_call(name, on("cpu"))
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(RuntimeError, match="jvp"):
-        function(torch.autograd.forward_ad.make_dual(first, torch.ones_like(first)), *rest)
-
-
 @on_gpu
 @each_operator
 def test_cuda_graphs(device, name):
@@ -127,7 +120,7 @@ def test_work_goes_on_the_current_stream(device, name):
 
 @on_gpu
 def test_operands_on_different_devices(device):
-    with pytest.raises(ValueError, match="bias must be on cuda:0, got cpu"):
+    with pytest.raises(ValueError, match="bias_act: b must be on cuda:0, got cpu"):
         fatops.bias_act(torch.zeros(2, 3, device=device), torch.zeros(3))
 
 

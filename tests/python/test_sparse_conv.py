@@ -117,9 +117,9 @@ def test_the_shortcut_gives_the_bits_of_the_general_way(device, dtype, wanted, m
         output = fatops.sparse_conv(*arrays[:2], kernel_map, arrays[2])
         return [output, *torch.autograd.grad(output, leaves, output.detach())]
 
-    short = results()
-    monkeypatch.setattr("fatops._torch.shortcuts.sparse_conv", lambda *arguments: None)
-    assert all(map(torch.equal, short, results()))
+    direct = results()
+    monkeypatch.setattr("fatops._backends.pytorch.is_watched", lambda: True)
+    assert all(map(torch.equal, direct, results()))
 
 
 def test_a_second_derivative_raises(device):

@@ -10,7 +10,6 @@ from torch import tensor, zeros
 
 import fatops
 from fatops import sparse
-from fatops._torch.backend import TorchBackend
 from fatops.sparse import RowLinks, SparseTensor, TensorField, Window, functional
 
 pytestmark = pytest.mark.usefixtures("poisoned")
@@ -154,21 +153,14 @@ def test_the_drop_ins_utilities_at_the_ends_of_their_ranges(ME):
 
 
 @pytest.mark.parametrize("step", [[0, 0, 0], [2**16, 2**16, 0], [1, 0, 0]], ids=["equal", "lattice", "line"])
-def test_hostile_coordinates_need_memory_in_proportion(device, step, monkeypatch):
+def test_hostile_coordinates_need_memory_in_proportion(device, step, allocations):
     model = torch.nn.Sequential(sparse.Convolution(2, 2), sparse.Convolution(2, 2, 2, 2), sparse.GlobalPooling())
-    allocate, sizes = TorchBackend.empty, []
-
-    def counted(*arguments, **options):
-        array = allocate(*arguments, **options)
-        sizes[-1] += array.numel() * array.element_size()
-        return array
-
-    monkeypatch.setattr(TorchBackend, "empty", counted)
+    sizes = []
     for count in (3000, 30000):
-        sizes.append(0)
-        monkeypatch.setattr("fatops._workspace._enough", {})
+        allocations.clear()
         coordinates = (torch.arange(count)[:, None] * tensor([0, *step])).to(device)
         x = SparseTensor(torch.ones(count, 2, device=device), coordinates, reduction="sum")
         model.to(device)(x).features.sum().backward()
         assert (len(x), x.features.sum()) == (count if any(step) else 1, 2 * count)
+        sizes.append(sum(allocations))
     assert sizes[1] <= 12 * sizes[0]

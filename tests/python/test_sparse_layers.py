@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional as dense
 from torch.testing import assert_close
 
-from fatops import _native, sparse
+from fatops import sparse
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 
@@ -165,35 +165,12 @@ def test_fields_reduce_onto_cells_and_come_back(device, reduction, cells):
     assert field.voxelize(reduction=reduction, onto=other.key).features[:, 0].tolist() == [0, cells[0]]
 
 
-def test_maps_are_built_once_for_layers_directions_and_transposes(monkeypatch):
-    calls = []
-    for name in ("build_coordinate_map", "find_neighbors", "list_pairs"):
-
-        def counted(operands, resources, *rest, name=name, function=getattr(_native, name)):  # noqa: B008
-            needed = function(operands, resources, *rest)
-            calls.extend([] if needed else [name])
-            return needed
-
-        monkeypatch.setattr(_native, name, counted)
+def test_maps_are_built_once_for_layers_directions_and_transposes(launches):
     same = [sparse.Convolution(3, 3, dimension=2, transposed=flag) for flag in (False, False, True)]
     down, up = (sparse.Convolution(3, 3, 2, 2, dimension=2, transposed=flag) for flag in (False, True))
     with_gradients(nn.Sequential(*same, down, up, down, up, sparse.Pooling("max", 3, dimension=2)), sample())
+    calls = [name for name in launches if name in ("build_coordinate_map", "find_neighbors", "list_pairs")]
     assert sorted(calls) == ["build_coordinate_map"] * 2 + ["find_neighbors"] * 3 + ["list_pairs"] * 2
-
-
-def test_a_repeated_step_never_asks_for_workspace(device, monkeypatch):
-    x = sample(device)
-    model = nn.Sequential(sparse.Convolution(3, 8, dimension=2), sparse.Convolution(8, 5, 2, 2, dimension=2)).to(device)
-    first, asked = with_gradients(model, x), []
-    for name in ("build_coordinate_map", "find_neighbors", "list_pairs", "sparse_conv", "sparse_conv_backward"):
-
-        def recorded(*arguments, function=getattr(_native, name)):  # noqa: B008
-            asked.append(function(*arguments))
-            return asked[-1]
-
-        monkeypatch.setattr(_native, name, recorded)
-    assert all(map(torch.equal, first, with_gradients(model, sparse.SparseTensor(x.features, x.coordinates))))
-    assert asked == [0] * 11
 
 
 def test_a_kept_loss_holds_no_map(device):

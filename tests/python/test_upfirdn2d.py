@@ -121,7 +121,7 @@ def test_empty(device, shape):
         ({"x": torch.zeros(3, 8, 8)}, ValueError, r"x must have shape \[N, C, H, W\], got \[3, 8, 8\]"),
         ({"f": torch.ones(2, 2, 2)}, ValueError, r"f must have shape \[taps\] or \[height, width\]"),
         ({"f": torch.ones(9)}, ValueError, "padded width must be at least the filter's 9 taps, got 8"),
-        ({"f": torch.ones(3).int()}, ValueError, "filter must be float16, .* got int32"),
+        ({"f": torch.ones(3).int()}, ValueError, "f must be float16, .* got int32"),
         ({"f": [1, 3, 3, 1]}, TypeError, "f must be a PyTorch array like the first argument, got list"),
         ({"up": 0}, ValueError, "up must be between 1 and 65536, got 0"),
         ({"down": 1.5}, TypeError, "down must be an integer, got 1.5"),

@@ -31,7 +31,7 @@ def entries() -> Iterator[Forms]:
     for name in fatops.dropin.served():
         yield [f"drop-in {name}"]
     # Exported models hold these schemas.
-    importlib.import_module("fatops._torch")
+    importlib.import_module("fatops._backends.pytorch")
     for schema in torch._C._jit_get_all_schemas():
         if schema.name.startswith("fatops::"):
             yield [f"torch {schema}"]

@@ -6,7 +6,7 @@ from typing import Any, Callable, Sequence
 
 from torch import Tensor
 
-from fatops._deform_attn import ms_deform_attn
+from fatops import ms_deform_attn
 from fatops.dropin._level_views import join_levels
 
 

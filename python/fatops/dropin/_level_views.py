@@ -7,7 +7,7 @@ from typing import Sequence
 import torch
 from torch import Tensor
 
-from fatops._torch.tracing import is_tracing
+from fatops._for_dropins import is_tracing
 
 
 def join_levels(levels: Sequence[Tensor]) -> Tensor:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from fatops._arguments import as_int
-from fatops._deform_attn import ms_deform_attn, ms_deform_attn_fused
-from fatops._torch.checks import expect_floats, expect_tensor
-from fatops._torch.tracing import is_tracing
+from fatops._backends.tensor_checks import expect_floats, expect_tensor
+from fatops._backends.tracing import is_tracing
+from fatops._ops.deform_attn import ms_deform_attn, ms_deform_attn_fused
 from fatops.reference import with_torch
 
 

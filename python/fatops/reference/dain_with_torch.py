@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +25,9 @@ def _pixels(rows: Tensor, columns: Tensor, like: Tensor) -> Tensor:
     return (rows.clamp(0, height - 1) * width + columns.clamp(0, width - 1)).expand_as(like).flatten(2)
 
 
-def flow_projection(flow: Tensor, weight: Tensor | None = None, fill_holes: bool = False) -> Tensor:
+def flow_projection(
+    flow: Tensor, weight: Tensor | None = None, fill_holes: bool = False, *, return_count: bool = False
+) -> Any:
     inside, x, y = _landings(flow.detach())
     weight = (torch.ones_like(x) if weight is None else weight).masked_fill(~inside, 0)
     terms = torch.cat([-weight * flow.masked_fill(~inside, 0), weight], dim=1)
@@ -34,7 +37,9 @@ def flow_projection(flow: Tensor, weight: Tensor | None = None, fill_holes: bool
     total, count = sums.view_as(terms).split([2, 1], dim=1)
     holes = count <= 0
     output = (total / count.masked_fill(holes, 1)).masked_fill(holes, 0)
-    return torch.where(holes, _mean_of_nearest(output.detach(), count.detach()), output) if fill_holes else output
+    if fill_holes:
+        output = torch.where(holes, _mean_of_nearest(output.detach(), count.detach()), output)
+    return (output, count.detach()) if return_count else output
 
 
 def _mean_of_nearest(output: Tensor, count: Tensor) -> Tensor:
@@ -44,7 +49,7 @@ def _mean_of_nearest(output: Tensor, count: Tensor) -> Tensor:
         places = torch.arange(count.shape[axis], device=count.device).view([-1] + [1] * (3 - axis))
         latest = places.expand_as(count).masked_fill(count.flip(flipped) == 0, -1).cummax(axis).values
         before = latest.roll(1, axis).masked_fill(places == 0, -1).expand_as(values)
-        sums += values.flip(flipped).gather(axis, before.clamp(min=0)).masked_fill(before < 0, 0).flip(flipped)
+        sums = sums + values.flip(flipped).gather(axis, before.clamp(min=0)).masked_fill(before < 0, 0).flip(flipped)
     return sums[:, :2] / sums[:, 2:].clamp(min=1)
 
 

@@ -8,9 +8,8 @@ import torch
 from torch import nn
 from torch.nn.modules import module as modules
 
-from fatops import _native
-from fatops._torch import TORCH
-from fatops._torch.operator import are_plain
+from fatops._backends.tracing import are_plain
+from fatops._ops import normalize_rows
 
 _GLOBAL_HOOKS = [
     hooks for name, hooks in vars(modules).items() if name.startswith("_global_") and name.endswith("hooks")
@@ -44,9 +43,7 @@ def normalized(norm: Any, features: torch.Tensor) -> torch.Tensor:
         return torch.batch_norm(features, weight, bias, mean, variance, True, norm.momentum, norm.eps, False)
     if torch.is_grad_enabled() or not are_plain(features, mean, variance, weight, bias) or features.is_meta:
         return torch.batch_norm(features, weight, bias, mean, variance, False, 0.0, norm.eps, False)
-    output = TORCH.empty(features, features.shape)
-    TORCH.launch_with(0, _native.normalize_rows, [features, mean, variance, weight, bias], [output], (norm.eps,))
-    return output
+    return normalize_rows.FORWARD(features, mean, variance, weight, bias, norm.eps)
 
 
 def activated(module: Any, features: torch.Tensor) -> torch.Tensor:

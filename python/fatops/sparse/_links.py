@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from fatops._arguments import as_int, expect_array, expect_rank
+from fatops._arguments import as_int, expect_rank
+from fatops._backends.pytorch import TORCH
 from fatops._cached.with_torch import CachedTensors, builds, is_compiling, refuse_tracers, unwrapped
-from fatops._compute import reduce_rows as compute
-from fatops._torch import TORCH, reduce_rows
+from fatops._ops import reduce_rows
 from fatops.sparse._checks import as_numbers
 
-_REDUCTIONS = {"sum": compute.SUM, "mean": compute.MEAN, "max": compute.MAX}
+_REDUCTIONS = ("sum", "mean", "max")
 
 
 def expect_reduction(reduction: str, *others: str) -> str:
@@ -56,8 +56,8 @@ class RowLinks:
     """
 
     def __init__(self, targets: torch.Tensor, target_rows: int, weights: torch.Tensor | None = None) -> None:
-        expect_array(TORCH, "targets", targets)
-        expect_array(TORCH, "weights", weights, optional=True)
+        TORCH.expect_array("targets", targets)
+        TORCH.expect_array("weights", weights, optional=True)
         expect_rank("targets", targets, 2, "[n, K]")
         if not is_compiling():
             refuse_tracers(targets)
@@ -69,7 +69,7 @@ class RowLinks:
     @classmethod
     def of_index(cls, index: torch.Tensor, target_rows: int) -> RowLinks:
         """One link from each row, to `index` [n]."""
-        expect_array(TORCH, "index", index)
+        TORCH.expect_array("index", index)
         return cls(_as_targets(index), target_rows)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -107,7 +107,7 @@ class RowLinks:
 
     def copy(self, features: torch.Tensor) -> torch.Tensor:
         """`gather` over single links, which also takes integers such as labels."""
-        expect_array(TORCH, "features", features)
+        TORCH.expect_array("features", features)
         if features.is_floating_point():
             return self.gather(features)
         _expect_rows(features, self.target_rows)
@@ -144,24 +144,22 @@ class RowLinks:
         targets = unwrapped(self._current_targets())
         # Nothing counts the edits of an inference tensor, nor those between the replays of a graph.
         if targets.is_inference() or CachedTensors.is_capturing(targets):
-            return compute.group_links(TORCH, targets, self.target_rows)
+            return reduce_rows.GROUP_LINKS(targets, self.target_rows)
         if self._groups is None or self._groups[0] != targets._version:
-            self._groups = (targets._version, CachedTensors(compute.group_links(TORCH, targets, self.target_rows)))
+            self._groups = (targets._version, CachedTensors(reduce_rows.GROUP_LINKS(targets, self.target_rows)))
         return self._groups[1].get()
 
     def _reduce(
         self, features: torch.Tensor, reduction: str, channel_weights: torch.Tensor | None, scatter: bool
     ) -> torch.Tensor:
-        expect_array(TORCH, "features", features)
-        expect_array(TORCH, "channel_weights", channel_weights, optional=True)
+        TORCH.expect_array("features", features)
+        TORCH.expect_array("channel_weights", channel_weights, optional=True)
         targets = self._current_targets()
         rows = targets.shape[0]
         inputs, outputs = (rows, self.target_rows) if scatter else (self.target_rows, rows)
         _expect_rows(features, inputs)
-        code = _REDUCTIONS[expect_reduction(reduction)]
-        for_gradient = TORCH.wants_gradient(features, None)
-        groups = self._current_groups() if scatter or for_gradient else (None, None)
-        keep_record = for_gradient and code != compute.SUM
-        return reduce_rows.forward(
-            features, channel_weights, outputs, scatter, code, keep_record, targets, self._weights, *groups
-        )[0]
+        expect_reduction(reduction)
+        groups = self._current_groups() if scatter or TORCH.wants_gradient(features) else (None, None)
+        return reduce_rows.FORWARD(
+            features, channel_weights, self._weights, targets, *groups, outputs, scatter, reduction
+        )

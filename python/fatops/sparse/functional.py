@@ -7,8 +7,8 @@ from typing import Union
 import torch
 
 from fatops._arguments import expect_rank
-from fatops._sparse_conv import convolve_checked
-from fatops._torch import TORCH
+from fatops._backends.pytorch import TORCH
+from fatops._ops.sparse_conv import convolve_checked
 from fatops.sparse._checks import expect_floating, expect_parameter, expect_tensor, per_channel
 from fatops.sparse._dense import dense_rows
 from fatops.sparse._links import RowLinks

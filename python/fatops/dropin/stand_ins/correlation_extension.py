@@ -5,16 +5,9 @@ Results arrive empty and are resized. The scratch tensors and `corr_multiply` ar
 
 from __future__ import annotations
 
-from typing import Sequence
-
 from torch import Tensor
 
-from fatops import _native
-from fatops._arguments import expect_array, expect_rank
-from fatops._compute.correlation import output_shape
-from fatops._correlation import checked_geometry
-from fatops._torch import TORCH
-from fatops.dropin._in_place import launch_into
+from fatops._for_dropins import run_into
 
 __all__ = ["backward", "forward"]
 
@@ -32,9 +25,8 @@ def forward(
     stride2: int,
     corr_multiply: int,
 ) -> int:
-    geometry = checked_geometry(pad_size, kernel_size, max_displacement, stride1, stride2)
-    _resize("output", output, output_shape(_shape_of(a), geometry))
-    launch_into(_native.correlation, {"a": a, "b": b}, {"output": output}, geometry)
+    geometry = (max_displacement, kernel_size, stride1, stride2, pad_size)
+    run_into("correlation", (a, b, *geometry), output, resize=True)
     return 1
 
 
@@ -53,20 +45,6 @@ def backward(
     stride2: int,
     corr_multiply: int,
 ) -> int:
-    geometry = checked_geometry(pad_size, kernel_size, max_displacement, stride1, stride2)
-    _resize("grad_a", grad_a, _shape_of(a))
-    _resize("grad_b", grad_b, _shape_of(a))
-    inputs: dict[str, Tensor | None] = {"a": a, "b": b, "grad_output": grad_output}
-    launch_into(_native.correlation_backward, inputs, {"grad_a": grad_a, "grad_b": grad_b}, geometry)
+    geometry = (max_displacement, kernel_size, stride1, stride2, pad_size)
+    run_into("correlation_backward", (grad_output, a, b, *geometry), grad_a, grad_b, resize=True)
     return 1
-
-
-def _shape_of(a: Tensor) -> Sequence[int]:
-    expect_array(TORCH, "a", a)
-    expect_rank("a", a, 4, "[N, C, H, W]")
-    return a.shape
-
-
-def _resize(name: str, result: Tensor, shape: Sequence[int]) -> None:
-    expect_array(TORCH, name, result)
-    result.resize_(shape)

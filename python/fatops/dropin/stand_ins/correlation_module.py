@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-from fatops._correlation import correlation
+from fatops import correlation
 
 __all__ = ["Correlation"]
 

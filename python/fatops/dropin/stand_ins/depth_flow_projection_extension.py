@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from fatops import _native
-from fatops.dropin._in_place import launch_into
+from fatops._for_dropins import run_into
 
 
 def _forward(flow: Tensor, weight: Tensor, count: Tensor, output: Tensor, fillhole: int) -> int:
-    results: dict[str, Tensor | None] = {"output": output, "count": count}
-    launch_into(_native.flow_projection, {"flow": flow, "weight": weight}, results, bool(fillhole))
+    run_into("flow_projection", (flow, weight, fillhole), output, count)
     return 0
 
 
@@ -23,11 +21,7 @@ def _backward(
     grad_flow: Tensor,
     grad_weight: Tensor,
 ) -> int:
-    launch_into(
-        _native.flow_projection_backward,
-        {"flow": flow, "weight": weight, "output": output, "count": count, "grad_output": grad_output},
-        {"grad_flow": grad_flow, "grad_weight": grad_weight},
-    )
+    run_into("flow_projection_backward", (grad_output, flow, weight, output, count), grad_flow, grad_weight)
     return 0
 
 

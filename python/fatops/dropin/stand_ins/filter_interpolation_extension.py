@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fatops import _native
-from fatops.dropin._in_place import launch_into
+from fatops._for_dropins import run_into
 
 
 def _square_part(filter: Any) -> Any:
@@ -19,8 +18,7 @@ def _square_part(filter: Any) -> Any:
 
 
 def _forward(image: Tensor, flow: Tensor, filter: Tensor, output: Tensor) -> int:
-    inputs = {"image": image, "flow": flow, "filter": _square_part(filter)}
-    launch_into(_native.filter_interpolation, inputs, {"output": output})
+    run_into("filter_interpolation", (image, flow, _square_part(filter)), output)
     return 0
 
 
@@ -33,11 +31,8 @@ def _backward(
     grad_flow: Tensor,
     grad_filter: Tensor,
 ) -> int:
-    launch_into(
-        _native.filter_interpolation_backward,
-        {"image": image, "flow": flow, "filter": _square_part(filter), "grad_output": grad_output},
-        {"grad_image": grad_image, "grad_flow": grad_flow, "grad_filter": _square_part(grad_filter)},
-    )
+    inputs = (grad_output, image, flow, _square_part(filter))
+    run_into("filter_interpolation_backward", inputs, grad_image, grad_flow, _square_part(grad_filter))
     return 0
 
 

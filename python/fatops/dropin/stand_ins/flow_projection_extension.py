@@ -4,22 +4,16 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from fatops import _native
-from fatops.dropin._in_place import launch_into
+from fatops._for_dropins import run_into
 
 
 def _forward(flow: Tensor, count: Tensor, output: Tensor, fillhole: int) -> int:
-    results: dict[str, Tensor | None] = {"output": output, "count": count}
-    launch_into(_native.flow_projection, {"flow": flow, "weight": None}, results, bool(fillhole))
+    run_into("flow_projection", (flow, None, fillhole), output, count)
     return 0
 
 
 def _backward(flow: Tensor, count: Tensor, grad_output: Tensor, grad_flow: Tensor) -> int:
-    launch_into(
-        _native.flow_projection_backward,
-        {"flow": flow, "weight": None, "output": None, "count": count, "grad_output": grad_output},
-        {"grad_flow": grad_flow, "grad_weight": None},
-    )
+    run_into("flow_projection_backward", (grad_output, flow, None, None, count), grad_flow, None)
     return 0
 
 

@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fatops._arguments import expect_array
-from fatops._torch import TORCH
+from fatops._for_dropins import expect_tensor
 from fatops.dropin.stand_ins import deform_attn_extension
 from fatops.dropin.stand_ins.deform_attn_extension import ms_deform_attn_forward
 
@@ -40,7 +39,7 @@ def ms_deform_attn_backward(
 
 def _expect_like(name: str, buffer: Tensor, gradient: Tensor) -> None:
     """`copy_` would broadcast, cross devices and round to integers without a word."""
-    expect_array(TORCH, name, buffer)
+    expect_tensor(name, buffer)
     if buffer.shape != gradient.shape or buffer.device != gradient.device or not buffer.is_floating_point():
         raise ValueError(
             f"{name} must be a floating-point tensor of shape {list(gradient.shape)} on {gradient.device}, "

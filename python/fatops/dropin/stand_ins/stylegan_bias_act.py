@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 from torch import Tensor
 
 import fatops
-from fatops._arguments import as_float
-from fatops._bias_act import ACTIVATIONS, FIRST_SMOOTH, activation_named, bias_axis
-from fatops._torch.checks import expect_floats
+from fatops._for_dropins import checked_arguments
 from fatops.reference import with_torch
 
 
@@ -28,16 +27,17 @@ def _activate(act: str, x: Tensor, alpha: float | None = None, **unused: Any) ->
     return with_torch.bias_act(x, act=act, alpha=alpha, gain=1)
 
 
+_NAMES = ("linear", "relu", "lrelu", "tanh", "sigmoid", "elu", "selu", "softplus", "swish")
 activation_funcs = {
     name: _Activation(
         func=functools.partial(_activate, name),
-        def_alpha=activation.alpha,
-        def_gain=activation.gain,
-        cuda_idx=activation.number + 1,
+        def_alpha=0.2 if name == "lrelu" else 0.0,
+        def_gain=math.sqrt(2) if name in ("relu", "lrelu", "swish") else 1.0,
+        cuda_idx=number + 1,
         ref={"linear": "", "swish": "x"}.get(name, "y"),
-        has_2nd_grad=activation.number >= FIRST_SMOOTH,
+        has_2nd_grad=name not in ("linear", "relu", "lrelu"),
     )
-    for name, activation in ACTIVATIONS.items()
+    for number, name in enumerate(_NAMES)
 }
 
 
@@ -54,18 +54,8 @@ def bias_act(
     """`fatops.bias_act`, except that `impl="ref"` is plain PyTorch."""
     if impl != "ref":
         return fatops.bias_act(x, b, dim, act, alpha, gain, clamp, impl)
-    expect_floats("x", x)
-    activation_named(act)
-    alpha = None if alpha is None else as_float("alpha", alpha)
-    gain = None if gain is None else as_float("gain", gain)
-    clamp = None if clamp is None else as_float("clamp", clamp)
-    if b is not None:
-        expect_floats("b", b)
-        bias_axis(x, b, dim)
-        b = b.to(x.dtype)
-    if clamp is not None and not clamp >= 0:
-        raise ValueError(f"clamp must be at least 0, got {clamp}")
-    return with_torch.bias_act(x, b, dim, act, alpha, gain, clamp)
+    x, b, *attributes = checked_arguments("bias_act", x, b, dim, act, alpha, gain, clamp)
+    return with_torch.bias_act(x, None if b is None else b.to(x.dtype), *attributes)
 
 
 _bias_act_ref = functools.partial(bias_act, impl="ref")

@@ -9,8 +9,7 @@ from typing import Any
 from torch import Tensor
 
 import fatops
-from fatops._arguments import as_int
-from fatops._torch.checks import expect_floats
+from fatops._for_dropins import as_int, expect_floats
 from fatops.dropin.stand_ins.stylegan_bias_act import _bias_act_ref
 from fatops.dropin.stand_ins.stylegan_upfirdn2d import _upfirdn2d_ref
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fatops._torch.checks import expect_floats
+from fatops._for_dropins import expect_floats, is_transforming
 
 enabled = False
 """Training scripts set this. It changes nothing: EG3D's leaves it off, and would fail on R1 with augmentation."""
@@ -22,6 +22,8 @@ def grid_sample(input: Tensor, grid: Tensor) -> Tensor:
     """Bilinear, with zeros outside the image and `align_corners=False`."""
     expect_floats("input", input, 4, "[N, C, H, W]")
     expect_floats("grid", grid, 4, "[N, height, width, 2]")
+    if is_transforming():
+        return torch.nn.functional.grid_sample(input, grid, "bilinear", "zeros", align_corners=False)
     return _Sample.apply(input, grid)
 
 

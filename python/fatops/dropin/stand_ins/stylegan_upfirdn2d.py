@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 
 import fatops
-from fatops._arguments import as_float
-from fatops._torch.checks import expect_floats
-from fatops._upfirdn2d import centred_padding, filter_size, parse_factors, parse_padding
+from fatops._for_dropins import as_float, centred_padding, expect_floats, filter_size, parse_factors, parse_padding
 from fatops.reference import with_torch
 
 # The repository's own conv2d_resample imports these two.

@@ -1,0 +1,1 @@
+"""The array libraries: allocation, streams, autograd and registration, written once for every operator."""

@@ -1,0 +1,93 @@
+"""PyTorch's tensors as operands."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fatops import _native
+from fatops._backends.base import DTYPE_NAMES, Allocator, Backend
+
+_C: Any = torch._C
+_EXCHANGE_API = getattr(Tensor, "__dlpack_c_exchange_api__", None)
+_raw_stream = getattr(_C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
+# The allocators of Inductor's generated code skip the dispatcher, and take a third of the time of `new_empty`.
+_INDUCTOR = getattr(getattr(_C, "_dynamo", None), "guards", None)
+_empty_on_cpu = getattr(_INDUCTOR, "_empty_strided_cpu", None)
+_empty_on_current_gpu = getattr(_INDUCTOR, "_empty_strided_cuda", None)
+
+
+class TorchBackend(Backend):
+    name = "PyTorch"
+    array_type = Tensor
+    dtypes = tuple(getattr(torch, name) for name in DTYPE_NAMES)
+    describe = _EXCHANGE_API if _native.reads_exchange_api(_EXCHANGE_API) else _C._to_dlpack
+
+    def resources(self, like: Tensor, device: int) -> tuple[Allocator, int, int, bool]:
+        if device < 0:
+            return _empty_on_cpu or _allocator_beside(like), 0, torch.get_num_threads(), False
+        allocator = _empty_on_current_gpu if device == _C._cuda_getDevice() else None
+        return allocator or _allocator_beside(like), _raw_stream(device), 0, _C._get_deterministic_algorithms()
+
+    def allows_tf32(self) -> bool:
+        # Once the newer switch has been set, reading the older one raises.
+        if hasattr(_C, "_get_fp32_precision_getter"):
+            return _C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+        return _C._get_cublas_allow_tf32()
+
+    def summary(self, array: Tensor) -> str:
+        return f"a {array.layout} tensor of {array.dtype} on {array.device}"
+
+    def to_host(self, array: Tensor) -> Tensor:
+        return array.detach().cpu()
+
+    def to_device(self, array: Any, like: Tensor) -> Tensor:
+        return (torch.from_numpy(array.copy()) if isinstance(array, np.ndarray) else array).to(like.device)
+
+    def wants_gradient(self, *arrays: Tensor | None) -> bool:
+        if torch.is_grad_enabled():
+            for array in arrays:
+                if array is not None and array.requires_grad:
+                    return True
+        # A trace may be replayed with gradients, and is compared with a second one taken without them.
+        return torch.jit.is_tracing()
+
+    def autocast(self, array: Tensor) -> Tensor:
+        if hasattr(torch, "get_autocast_dtype"):
+            kind = "cuda" if array.is_cuda else "cpu"
+            wanted = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        elif array.is_cuda:
+            wanted = torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
+        else:
+            wanted = torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
+        # Even with nothing to do, `to` takes as long as a launch.
+        if wanted is None or array.dtype in (wanted, torch.float64) or not array.is_floating_point():
+            return array
+        return array.to(wanted)
+
+
+class ShapeBackend(TorchBackend):
+    """Lets the library check tensors that have no memory to show, as torch.func's have none."""
+
+    def describe(self, array: Tensor) -> Any:
+        if not array.is_floating_point() and not array.is_cuda:  # The checks read a table on the host.
+            while hasattr(_C, "_functorch") and _C._functorch.is_functorch_wrapped_tensor(array):
+                array = _C._functorch.get_unwrapped(array)
+            return _C._to_dlpack(array)
+        any_aligned_address = 256
+        dtype = str(array.dtype).partition(".")[2]
+        return any_aligned_address, dtype, array.get_device(), tuple(array.shape), array.stride()
+
+
+def _allocator_beside(like: Tensor) -> Allocator:
+    def allocate(sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.empty_strided(sizes, strides, dtype=dtype, device=like.device)
+
+    return allocate
+
+
+TORCH = TorchBackend()
+SHAPES = ShapeBackend()

@@ -1,0 +1,91 @@
+"""Sparse convolution over a kernel map."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fatops._arguments import Array
+from fatops._backends.base import Backend
+from fatops._backends.description import Result, like, widened
+from fatops._backends.operator import Operator, backend_of
+from fatops._coordinates import KernelMap
+
+_NO_BACKWARD_MAP = (False, None, None, None, None, None)
+
+
+def sparse_conv(features: Array, weight: Array, kernel_map: KernelMap, bias: Array | None = None) -> Array:
+    """out[r] = bias + sum over offsets j of features[kernel_map.neighbors[r, j]] @ weight[j].
+
+    The map decides whether this is a submanifold, strided or transposed convolution. Results are bit-repeatable.
+
+    Args:
+        features: [input rows, C_in]. Under autocast it is cast as for a matrix product.
+        weight: [K, C_in, C_out], or [C_in, C_out] if K is 1. It is rounded to the dtype of `features`.
+        bias: [C_out] or [1, C_out].
+
+    Returns:
+        [output rows, C_out] in the dtype of `features`. Sums are fp32, or fp64 for fp64.
+    """
+    backend = backend_of("features", features)
+    backend.expect_array("weight", weight)
+    if not isinstance(kernel_map, KernelMap):
+        raise TypeError(f"kernel_map must be a KernelMap, got {type(kernel_map).__name__}")
+    shape, rows = features.shape, len(kernel_map.input)
+    if len(shape) != 2 or shape[0] != rows:
+        raise ValueError(f"features must have shape [{rows}, C_in], a row for each input row, got {list(shape)}")
+    if weight.ndim == 2 and kernel_map.volume == 1:
+        weight = weight[None]
+    if bias is not None:
+        backend.expect_array("bias", bias)
+        bias = bias[0] if bias.ndim == 2 and bias.shape[0] == 1 else bias
+    return convolve_checked(backend, features, weight, bias, kernel_map)
+
+
+def convolve_checked(
+    backend: Backend, features: Array, weight: Array, bias: Array | None, kernel_map: KernelMap
+) -> Array:
+    """For layers, which know their operands' types and ranks."""
+    neighbors, order, mirrored = kernel_map._forward_table()
+    wanted = backend.wants_gradient(features, weight)
+    reverse_mirrored, *backward_map = kernel_map._backward_map() if wanted else _NO_BACKWARD_MAP
+    return FORWARD(
+        backend.autocast(features), weight, bias, neighbors, order, *backward_map, mirrored, reverse_mirrored
+    )
+
+
+def _shapes(features: Array, weight: Array, bias: Any, neighbors: Array, *others: Any) -> list[Result]:
+    return [Result([neighbors.shape[0], weight.shape[2]])]
+
+
+def _gradient_shapes(grad_output: Array, features: Array, weight: Array, *others: Any) -> list[Result | None]:
+    bias_dtype = others[-2]
+    return [like(features), like(weight), None if bias_dtype is None else Result([weight.shape[2]], bias_dtype)]
+
+
+def _record(run: Any, ctx: Any, *arguments: Any) -> Array:
+    output = run(FORWARD, arguments)
+    features, weight, bias, neighbors, _, *backward_map, _, reverse_mirrored = arguments
+    # The arrays and not the map, so that a loss that is kept after its backward pass holds none of them.
+    ctx.save_for_backward(features, weight, neighbors, *backward_map)
+    ctx.attributes = (reverse_mirrored, bias.dtype if ctx.needs_input_grad[2] else None)
+    return output
+
+
+def _backward(ctx: Any, grad_output: Array) -> tuple[Any, ...]:
+    return BACKWARD(grad_output, *ctx.saved_tensors, *ctx.attributes, ctx.needs_input_grad)
+
+
+def _composed(features: Array, weight: Array, bias: Array | None, neighbors: Array, *others: Any) -> Array:
+    import torch
+
+    rows, mirrored = widened(features), others[-2]
+    padded = torch.cat([rows, rows.new_zeros(1, rows.shape[1])])
+    total = rows.new_zeros(neighbors.shape[0], weight.shape[2]) + (0 if bias is None else bias.to(rows.dtype))
+    columns = (neighbors.flip(1) if mirrored else neighbors).long().unbind(1)
+    for matrix, column in zip(weight.to(features.dtype).to(rows.dtype).unbind(0), columns):
+        total = total + (padded[column] @ matrix).masked_fill(column[:, None] < 0, 0)
+    return total.to(features.dtype)
+
+
+FORWARD = Operator("sparse_conv", _shapes, _record, _backward, composed=_composed)
+BACKWARD = Operator("sparse_conv_backward", _gradient_shapes, backward="fatops.sparse_conv has no second derivative")
