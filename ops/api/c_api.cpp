@@ -83,10 +83,16 @@ void write_outputs(const Arguments& arguments, const fatops_arguments& given) {
 
 Status run_with_workspace(const Description& op, Arguments& arguments, const fatops_context& given) {
   Context context = from_c(given);
+  const Device device = arguments.input_views[0].device;
+  // The CPU is done with it on return, so small calls need neither an allocation nor a second attempt.
+  std::byte small_workspace[16 << 10];
+  if (!device.is_cuda()) {
+    context.workspace = small_workspace;
+    context.workspace_bytes = sizeof(small_workspace);
+  }
   Status status = op.run(arguments, context);
   if (status.code != Code::needs_workspace) return status;
 
-  const Device device = arguments.input_views[0].device;
   context.workspace_bytes = status.workspace_bytes;
   if (given.allocate == nullptr) {
     if (status = allocate(device, context.workspace_bytes, &context.workspace); !status.ok()) return status;

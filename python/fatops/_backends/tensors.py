@@ -10,10 +10,12 @@ from torch import Tensor
 
 from fatops import _native
 from fatops._backends.base import DTYPE_NAMES, Allocator, Backend
+from fatops._backends.tracing import is_compiling, jit_trace
 
 _C: Any = torch._C
 _EXCHANGE_API = getattr(Tensor, "__dlpack_c_exchange_api__", None)
 _raw_stream = getattr(_C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
+_is_any_autocast_enabled = getattr(_C, "_is_any_autocast_enabled", lambda: True)
 # The allocators of Inductor's generated code skip the dispatcher, and take a third of the time of `new_empty`.
 _INDUCTOR = getattr(getattr(_C, "_dynamo", None), "guards", None)
 _empty_on_cpu = getattr(_INDUCTOR, "_empty_strided_cpu", None)
@@ -50,12 +52,14 @@ class TorchBackend(Backend):
     def wants_gradient(self, *arrays: Tensor | None) -> bool:
         if torch.is_grad_enabled():
             for array in arrays:
-                if array is not None and array.requires_grad:
+                if getattr(array, "requires_grad", False):
                     return True
         # A trace may be replayed with gradients, and is compared with a second one taken without them.
-        return torch.jit.is_tracing()
+        return not is_compiling() and jit_trace() is not None
 
     def autocast(self, array: Tensor) -> Tensor:
+        if not is_compiling() and not _is_any_autocast_enabled():
+            return array
         if hasattr(torch, "get_autocast_dtype"):
             kind = "cuda" if array.is_cuda else "cpu"
             wanted = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None

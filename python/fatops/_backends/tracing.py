@@ -15,12 +15,12 @@ is_compiling = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", 
 is_transforming = getattr(_C, "_are_functorch_transforms_active", bool)
 _dispatch_modes = getattr(_C, "_len_torch_dispatch_stack", int)
 _has_function_mode = getattr(_C, "_is_torch_function_mode_enabled", bool)
-_jit_trace = _C._get_tracing_state
+jit_trace = _C._get_tracing_state
 
 
 def is_recording_graph() -> bool:
     """Whether a compiler or a tracer would miss work that does not go through PyTorch's dispatcher."""
-    return is_compiling() or _dispatch_modes() > 0 or _jit_trace() is not None
+    return is_compiling() or _dispatch_modes() > 0 or jit_trace() is not None
 
 
 def is_tracing() -> bool:
@@ -35,7 +35,7 @@ def is_watched() -> bool:
         or _dispatch_modes() > 0
         or _has_function_mode()
         or is_transforming()
-        or _jit_trace() is not None
+        or jit_trace() is not None
         or forward_ad._current_level >= 0
     )
 

@@ -27,14 +27,14 @@ def sparse_conv(features: Array, weight: Array, kernel_map: KernelMap, bias: Arr
         [output rows, C_out] in the dtype of `features`. Sums are fp32, or fp64 for fp64.
     """
     backend = backend_of("features", features)
-    backend.expect_array("weight", weight)
     if not isinstance(kernel_map, KernelMap):
         raise TypeError(f"kernel_map must be a KernelMap, got {type(kernel_map).__name__}")
     shape, rows = features.shape, len(kernel_map.input)
     if len(shape) != 2 or shape[0] != rows:
         raise ValueError(f"features must have shape [{rows}, C_in], a row for each input row, got {list(shape)}")
-    if weight.ndim == 2 and kernel_map.volume == 1:
-        weight = weight[None]
+    if getattr(weight, "ndim", 0) != 3:
+        backend.expect_array("weight", weight)
+        weight = weight[None] if weight.ndim == 2 and kernel_map.volume == 1 else weight
     if bias is not None:
         backend.expect_array("bias", bias)
         bias = bias[0] if bias.ndim == 2 and bias.shape[0] == 1 else bias
