@@ -42,7 +42,9 @@ class CMakeBuild(build_ext):
         cmake("-S", ROOT, "-B", self.folder, *options, *shlex.split(os.environ.get("CMAKE_ARGS", "")))
         jobs = cmake("-P", ROOT / "cmake" / "Jobs.cmake", stdout=subprocess.PIPE).strip()
         cmake("--build", self.folder, "--target", "_native", "--parallel", jobs)
-        self.install_into(Path(self.get_ext_fullpath(ext.name)).resolve().parent.parent)
+        site = Path(self.get_ext_fullpath(ext.name)).resolve().parent.parent
+        self.install_into(site)
+        shutil.copy(ROOT / "python" / "fatops-run.pth", site)
 
     def copy_extensions_to_source(self) -> None:
         """An editable install also needs what lies beside the module."""

@@ -89,13 +89,28 @@ follow_linked_environment() {
   if recipe "$target" | cmp --silent - "$stamp"; then prefix=$target; else rm "$prefix"; fi
 }
 
+# Links the wheel's .pth file into a folder where Python reads it. The pinned environment may be another checkout's, so
+# there that is a user's site-packages of this checkout's own, which also hides the real one.
+link_pth_file() {
+  local folders=("$prefix"/lib/python3.*/site-packages) folder
+  folder=${folders[-1]}
+  if is_pinned; then
+    export PYTHONUSERBASE=$root/build/python-user
+    unset PYTHONNOUSERSITE
+    folder=$(realpath "$folder")
+    folder=$PYTHONUSERBASE/lib/${folder##*/lib/}
+  fi
+  [[ -e $folder/fatops-run.pth ]] || { mkdir -p "$folder" && ln -sf "$root/python/fatops-run.pth" "$folder"; }
+}
+
 enter_environment() {
   follow_linked_environment
   recipe | cmp --silent - "$stamp" || make_environment
   export PATH=$prefix/bin:$PATH PYTHONPATH=$root/python CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
+  link_pth_file
   if is_pinned; then
     CXX=$prefix/bin/$(uname -m)-conda-linux-gnu-g++
-    export CXX CUDACXX=$prefix/bin/nvcc CMAKE_PREFIX_PATH=$prefix PYTHONNOUSERSITE=1
+    export CXX CUDACXX=$prefix/bin/nvcc CMAKE_PREFIX_PATH=$prefix
     share_ccache_between_clones
   else
     say_what_a_venv_lacks

@@ -1,4 +1,7 @@
+import importlib
 import math
+import sys
+import textwrap
 
 import pytest
 import torch
@@ -28,6 +31,24 @@ def deterministic():
     torch.use_deterministic_algorithms(True)
     yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Writes files where they can be imported, and leaves no trace of them or of the drop-ins."""
+
+    def write(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(textwrap.dedent(text))
+        importlib.invalidate_caches()
+
+    monkeypatch.syspath_prepend(tmp_path)
+    yield write
+    fatops.dropin.disable()
+    packages = {path.stem for path in tmp_path.iterdir()}
+    for name in [name for name in sys.modules if name.split(".")[0] in packages]:
+        del sys.modules[name]
 
 
 @pytest.fixture(autouse=True)

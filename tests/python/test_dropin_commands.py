@@ -14,6 +14,7 @@ import pytest
 import fatops
 
 FATOPS_PARENT = str(Path(fatops.__file__).parent.parent)
+PTH_FILE = Path(FATOPS_PARENT, "fatops-run.pth")
 # Finding the module is enough, and spares each process the import of PyTorch.
 PROBE = "import importlib.util; print(importlib.util.find_spec('MultiScaleDeformableAttention') is not None)"
 
@@ -67,6 +68,24 @@ def test_runs_shell_scripts(fatops_run, tmp_path, mode):
     assert fatops_run("train.sh").stdout == "True\n"
 
 
+@pytest.mark.skipif(not PTH_FILE.is_file(), reason="fatops-run.pth does not lie beside the package")
+def test_a_script_that_overwrites_the_python_path_keeps_the_hook(fatops_run, shell, tmp_path):
+    venv.create(tmp_path / "venv", symlinks=True)
+    shutil.copy(PTH_FILE, next(tmp_path.glob("venv/lib/*/site-packages")))
+    starts = ["PYTHONPATH=. venv/bin/python", "unset PYTHONPATH; venv/bin/python", "venv/bin/python -I"]
+    (tmp_path / "train.sh").write_text("".join(f'{start} -c "{PROBE}"\n' for start in starts))
+    assert fatops_run("train.sh").stdout.split() == ["True", "True", "False"]
+    assert shell("sh", "train.sh").stdout.split() == ["False"] * 3
+
+
+def test_skipped_names_and_aliases_reach_children(fatops_run):
+    names = ["MultiScaleDeformableAttention", "correlation_cuda", "mine", "flowprojection_cuda"]
+    child = f"from importlib.util import find_spec; print(*(bool(find_spec(name)) for name in {names}))"
+    parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])"
+    result = fatops_run("--skip", names[0], f"--skip={names[1]}", f"--alias=mine={names[0]}", "-c", parent)
+    assert result.stdout == "False False True True\n", result.stderr
+
+
 def test_enable_in_code_reaches_children_that_cannot_find_fatops(shell):
     child = "import fatops; print(fatops.dropin.is_enabled())"
     code = f"import sys; sys.path.append({FATOPS_PARENT!r}); import fatops, subprocess; fatops.dropin.enable(); "
@@ -87,12 +106,18 @@ def test_an_unrelated_start_loads_next_to_nothing(fatops_run, shell):
     standard = shell(sys.executable, "-c", f"import __future__, types, warnings; {code}").stdout.split()
     added = set(fatops_run("-c", code).stdout.split()) - {*standard, "sitecustomize"}
     ours = {name for name in added if not name.startswith("importlib")}
-    assert ours == {"fatops.dropin._hook", "fatops.dropin._names"}
+    assert ours == {f"fatops.dropin._{stem}" for stem in ("builds", "choices", "hook", "loaders", "names", "originals")}
 
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [([], "expected something to run"), (["absent.py"], "absent.py is neither"), (["--lr"], "got --lr")],
+    [
+        ([], "expected something to run"),
+        (["absent.py"], "absent.py is neither"),
+        (["--lr"], "got --lr"),
+        (["--skip"], "expected a name after --skip"),
+        (["--alias", "mine", "-c", ""], "got 'mine='"),
+    ],
 )
 def test_run_explains_mistakes(fatops_run, words, message):
     result = fatops_run(*words)

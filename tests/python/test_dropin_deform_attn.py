@@ -56,6 +56,14 @@ def test_entry_points_ignore_im2col_step_and_record_no_history(device, as_lists)
     assert not any(tensor.requires_grad for tensor in (ours, *our_gradients))
 
 
+def test_entry_points_take_trackformers_arguments_without_level_starts(device):
+    value, locations, weights = operands(device)
+    arguments = (value, tables(device)[0], locations, weights)
+    output, grad_output, gradients = expected_results(value, locations, weights)
+    torch.testing.assert_close(extension.ms_deform_attn_forward(*arguments, 64), output)
+    torch.testing.assert_close(extension.ms_deform_attn_backward(*arguments, grad_output, 64), gradients)
+
+
 @pytest.mark.parametrize("apply", [RepositoryFunction.apply, lambda *inputs: MSDeformAttnFunction.apply(*inputs, 2)])
 def test_functions_take_the_strided_gradient_of_a_sum(device, apply):
     inputs = value, locations, weights = operands(device)

@@ -4,7 +4,6 @@ import copy
 import functools
 import gc
 import pickle
-import sys
 import weakref
 
 import pytest
@@ -78,22 +77,86 @@ def test_patched_layer_gives_the_same_results(device, launches, kind):
     assert len(launches) == 2
 
 
-def test_patch_twice_then_unpatch_restores_everything():
-    layer, function = RaggedLayer(), deformable_attention_core_func_v2
-    captured = layer.ms_deformable_attn_core
-    assert dropin.patch(layer) == dropin.patch(layer)
-    assert sys.modules[__name__].deformable_attention_core_func_v2 is not function
+def multi_scale_deformable_attention_v2(value, shapes, locations, weights, num_points_list):
+    return with_torch.ms_deform_attn(value, shapes, locations, weights, num_points_list)
+
+
+def sample(value, locations, weights):
+    return multi_scale_deformable_attention_v2(value, SHAPES, locations, weights, POINTS)
+
+
+def decorated(method):
+    @functools.wraps(method)
+    def wrapper(*arguments):
+        return method(*arguments)
+
+    return wrapper
+
+
+class CallingLayer(torch.nn.Module):
+    def forward(self, value, locations, weights):
+        return multi_scale_deformable_attention_v2(value, SHAPES, locations, weights, POINTS)
+
+
+class DerivedLayer(CallingLayer):
+    def forward(self, *inputs):
+        return super().forward(*inputs) * 2
+
+
+class DecoratedLayer(torch.nn.Module):
+    @decorated
+    def forward(self, *inputs):
+        return sample(*inputs)
+
+
+class MultiScaleDeformableAttention(torch.nn.Module):
+    def forward(self, value, value_spatial_shapes, value_spatial_shapes_list, starts, locations, weights, step):
+        return with_torch.ms_deform_attn(value, value_spatial_shapes_list, locations, weights)
+
+
+class CoreLayer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.core = MultiScaleDeformableAttention()
+
+    def forward(self, value, locations, weights):
+        return self.core(value, None, SHAPES, None, locations.unflatten(3, (2, 2)), weights.unflatten(3, (2, 2)), 64)
+
+
+each_layer = pytest.mark.parametrize("make", [RaggedLayer, CallingLayer, DerivedLayer, DecoratedLayer, CoreLayer])
+
+
+def ran_on_fatops(layer):
+    output = layer(*operands())
+    waiting = [output.grad_fn]
+    for node in waiting:
+        waiting += [earlier for earlier, _ in node.next_functions if earlier is not None]
+    return any("fatops" in type(node).__name__.lower() for node in waiting)
+
+
+@each_layer
+def test_patch_changes_only_the_model_that_it_is_given(make):
+    layers, inputs, before = [make(), make(), make()], operands(), dict(globals())
+    assert dropin.patch(layers[0]) == dropin.patch(layers[0]) == dropin.patch(layers[1])
+    assert [ran_on_fatops(layer) for layer in (*layers, make())] == [True, True, False, False]
+    torch.testing.assert_close(layers[0](*inputs), layers[2](*inputs))
+    assert (globals(), repr(layers[0])) == (before, repr(layers[2]))
+    dropin.unpatch(layers[0])
+    assert [ran_on_fatops(layer) for layer in layers] == [False, True, False]
     dropin.unpatch()
-    assert layer.ms_deformable_attn_core is captured
-    assert sys.modules[__name__].deformable_attention_core_func_v2 is function
+    assert not ran_on_fatops(layers[1])
+    assert type(layers[1]) is make
 
 
-def test_patched_model_can_be_copied_pickled_and_freed(launches):
-    layer, inputs = RaggedLayer("discrete"), operands()
+@each_layer
+def test_patched_model_can_be_copied_pickled_and_freed(make):
+    layer, inputs = make(), operands()
     dropin.patch(layer)
     for twin in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
         assert torch.equal(twin(*inputs), layer(*inputs))
-    assert len(launches) == 4
+        assert ran_on_fatops(twin)
+        dropin.unpatch(twin)
+        assert (ran_on_fatops(twin), ran_on_fatops(layer)) == (False, True)
     reference = weakref.ref(layer)
     del layer
     gc.collect()
@@ -101,12 +164,21 @@ def test_patched_model_can_be_copied_pickled_and_freed(launches):
 
 
 @pytest.mark.skipif(not hasattr(torch.library, "custom_op"), reason="needs PyTorch 2.4")
-def test_patched_layer_compiles_whole(device):
-    layer, (value, *rest) = RaggedLayer(), operands(device)
+@each_layer
+def test_patched_layer_compiles_whole(device, make):
+    layer, (value, *rest), targets = make(), operands(device), []
     expected = layer(value, *rest)
     dropin.patch(layer)
-    compiled = torch.compile(lambda value: layer(split_levels(value), *rest), fullgraph=True, backend="aot_eager")
+
+    def backend(graph, inputs):
+        targets.extend(str(node.target) for part in graph.modules() for node in part.graph.nodes)
+        return graph
+
+    torch._dynamo.reset()
+    cut = split_levels if make is RaggedLayer else torch.clone
+    compiled = torch.compile(lambda value: layer(cut(value), *rest), fullgraph=True, backend=backend)
     torch.testing.assert_close(compiled(value), expected)
+    assert any("fatops" in target for target in targets)
 
 
 def test_patch_rejects_bad_input():

@@ -7,6 +7,7 @@ import math
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -45,24 +46,15 @@ class FusedBiasLeakyReLU: pass
 
 
 @pytest.fixture
-def repository(tmp_path, monkeypatch):
+def repository(install):
     """Writes a repository's files, with an `__init__.py` in every folder, and turns the drop-ins on."""
 
     def write(files):
-        for name, text in files.items():
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_text(text)
-        for folder in filter(lambda path: path.is_dir(), list(tmp_path.rglob("*"))):
-            (folder / "__init__.py").touch()
-        importlib.invalidate_caches()
+        folders = {folder for name in files for folder in list(Path(name).parents)[:-1]}
+        install({**{f"{folder}/__init__.py": "" for folder in folders}, **files})
         dropin.enable()
 
-    monkeypatch.syspath_prepend(tmp_path)
-    yield write
-    dropin.disable()
-    packages = {path.stem for path in tmp_path.iterdir()}
-    for name in [name for name in sys.modules if name.split(".")[0] in packages]:
-        del sys.modules[name]
+    return write
 
 
 @pytest.fixture

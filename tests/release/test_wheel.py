@@ -43,7 +43,10 @@ def test_every_wheel_has_the_same_core_and_runs_without_pytorch(path, library, r
 
 
 def test_the_wheel_installs_no_foreign_top_level_name(site):
-    assert [path.name for path in site.iterdir() if not path.name.endswith(".dist-info")] == ["fatops"]
+    assert {path.name for path in site.iterdir() if not path.name.endswith(".dist-info")} == {
+        "fatops",
+        "fatops-run.pth",
+    }
 
 
 def test_the_wheel_holds_every_file_of_the_package(site, root):

@@ -15,7 +15,11 @@ _USAGE = """\
 fatops run SCRIPT [ARGUMENT ...]
        fatops run -m MODULE [ARGUMENT ...]
        fatops run PROGRAM [ARGUMENT ...]    such as torchrun, pytest or a shell script
-       fatops run --list                    the module names that the drop-ins answer to"""
+       fatops run --list                    the names that the drop-ins answer to
+
+Before what is to be run, and as often as needed:
+  --skip NAME          leave this name, or the names in this package, to the original
+  --alias NAME=SERVED  answer to NAME as to SERVED, whatever the original is"""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
+    options, words = _split_options(arguments.words)
     if words[:1] in (["-h"], ["--help"]):
         print(f"usage: {_USAGE}\n\nRuns unedited code with the drop-ins on, child processes included.")
         return 0
@@ -38,7 +42,11 @@ def run(arguments: argparse.Namespace) -> int:
     if words in ([], ["-m"]):
         raise CommandError(f"expected something to run\nusage: {_USAGE}")
     command = _command(words)
-    dropin.enable()
+    pairs = (alias.partition("=") for alias in options["--alias"])
+    try:
+        dropin.enable(options["--skip"], {name: served for name, _, served in pairs})
+    except ValueError as error:
+        raise CommandError(str(error)) from None
     # Python ignores SIGPIPE, and a shell script would inherit that.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
@@ -46,6 +54,17 @@ def run(arguments: argparse.Namespace) -> int:
         os.execv(command[0], command)
     except OSError as error:
         raise CommandError(f"cannot run {words[0]}: {error.strerror}") from None
+
+
+def _split_options(words: list[str]) -> tuple[dict[str, list[str]], list[str]]:
+    options: dict[str, list[str]] = {"--skip": [], "--alias": []}
+    while words and words[0].partition("=")[0] in options:
+        option, *rest = *words[0].split("=", 1), *words[1:]
+        if not rest:
+            raise CommandError(f"expected a name after {option}\nusage: {_USAGE}")
+        options[option].append(rest[0])
+        words = rest[1:]
+    return options, words[1:] if words[:1] == ["--"] else words
 
 
 def _command(words: list[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""The module names that the import hook answers to.
+"""The module names that the import hook answers to, and the extensions that it answers in place of a build.
 
 Every Python start reads this file while the drop-ins are on, so it imports nothing.
 """
@@ -6,17 +6,19 @@ Every Python start reads this file while the drop-ins are on, so it imports noth
 from __future__ import annotations
 
 REPLACE = "replace"
-"""The stand-in is the whole module. The original is never loaded."""
+"""The stand-in is the module. Names outside its `__all__` come from the original, if that is one file and loads."""
 
 EXTEND = "extend"
-"""For an extension with other operators: those come from the original if it loads, and else raise when called."""
+"""Likewise, for an extension with other operators. Without the original they exist, and raise when called."""
 
 AMEND = "amend"
 """The original must exist and is imported as usual. Then the stand-in's `__all__` is assigned to it."""
 
 
 class Entry:
-    """One foreign module name.
+    """One foreign name. Of several entries for a name, the first that fits the original is taken.
+
+    A Python module is replaced only if `originals.json` lists it under `stand_in`, or if it defines nothing.
 
     Args:
         stand_in: A module or package in `stand_ins/`. It runs under the foreign name, so a flag that a user's script
@@ -24,7 +26,10 @@ class Entry:
         users: The projects that import the name.
         vendored: Also answers below any package, as `third_party.<name>`.
         marker_files: For a name that others use too: answers only if the original is a folder with these files.
-            `../name` is a file beside the original. Of several entries for one name, the first that fits is taken.
+            `../name` is a file beside the original.
+        marker_text: Identifies an original that has too many versions to list, by something that they all contain.
+        relies_on: Python files that the original calls, written like `marker_files`. They must be listed too.
+        part_of: Answers only where this top-level package is replaced.
     """
 
     def __init__(
@@ -35,6 +40,9 @@ class Entry:
         how: str = REPLACE,
         vendored: bool = False,
         marker_files: tuple[str, ...] = (),
+        marker_text: str = "",
+        relies_on: tuple[str, ...] = (),
+        part_of: str = "",
     ) -> None:
         self.name = name
         self.stand_in = stand_in
@@ -42,38 +50,69 @@ class Entry:
         self.how = how
         self.vendored = vendored
         self.marker_files = marker_files
+        self.marker_text = marker_text
+        self.relies_on = relies_on
+        self.part_of = part_of
 
     def matches(self, name: str) -> bool:
         return name == self.name or (self.vendored and name.endswith("." + self.name))
 
 
 _STYLEGAN = "StyleGAN3, StyleGAN2-ADA, MAT, EG3D"
-_ROSINALITY_FILES = ("fused_act.py", "upfirdn2d.py")
+_ROSINALITY = "rosinality's StyleGAN2"
+_BASICSR = "BasicSR, GFPGAN"
+_OP_FILES = ("fused_act.py", "upfirdn2d.py")
 
 ENTRIES = [
-    Entry("MultiScaleDeformableAttention", "deform_attn_extension", "Deformable-DETR, DINO, Mask2Former"),
-    Entry("groundingdino._C", "deform_attn_extension", "GroundingDINO"),
-    Entry("detrex._C", "deform_attn_extension", "detrex", EXTEND),
+    Entry("MultiScaleDeformableAttention", "deform_attn_extension", "Deformable-DETR, DINO, Mask2Former, TrackFormer"),
+    Entry("groundingdino._C", "deform_attn_extension", "GroundingDINO, Grounded-SAM-2", vendored=True),
+    Entry("detrex._C", "deform_attn_extension", "detrex", EXTEND, vendored=True),
     Entry("mmcv._ext", "mmcv_extension", "mmcv, MMDetection, BEVFormer", EXTEND),
     Entry("mmcv.ops.multi_scale_deform_attn", "mmcv_function", "mmcv, MMDetection", AMEND),
     Entry("torch_utils.ops.bias_act", "stylegan_bias_act", _STYLEGAN, vendored=True),
     Entry("torch_utils.ops.upfirdn2d", "stylegan_upfirdn2d", _STYLEGAN, vendored=True),
-    Entry("torch_utils.ops.filtered_lrelu", "stylegan_filtered_lrelu", "StyleGAN3, EG3D", vendored=True),
+    Entry(
+        "torch_utils.ops.filtered_lrelu",
+        "stylegan_filtered_lrelu",
+        "StyleGAN3, EG3D",
+        vendored=True,
+        relies_on=("../bias_act.py", "../upfirdn2d.py"),
+    ),
     Entry("torch_utils.ops.conv2d_gradfix", "rosinality_op/conv2d_gradfix", _STYLEGAN, vendored=True),
     Entry("torch_utils.ops.grid_sample_gradfix", "stylegan_grid_sample", _STYLEGAN, vendored=True),
-    Entry("op", "rosinality_op", "rosinality's StyleGAN2", vendored=True, marker_files=_ROSINALITY_FILES),
-    Entry("basicsr.ops.fused_act", "basicsr_fused_act", "BasicSR, GFPGAN", vendored=True),
-    Entry("basicsr.ops.upfirdn2d", "basicsr_upfirdn2d", "BasicSR, GFPGAN", vendored=True),
+    Entry("op", "rosinality_op", _ROSINALITY, vendored=True, marker_files=_OP_FILES, relies_on=_OP_FILES),
+    *(
+        Entry(f"op.{leaf}", stand_in, _ROSINALITY, vendored=True, marker_files=("../fused_act.py", "../upfirdn2d.py"))
+        for leaf, stand_in in (
+            ("conv2d_gradfix", "rosinality_op/conv2d_gradfix"),
+            ("fused_act", "rosinality_op/fused_act"),
+            ("upfirdn2d", "rosinality_op/upfirdn2d"),
+            # Its earlier versions, which pSp and e4e copied, have the arguments that BasicSR kept.
+            ("fused_act", "basicsr_fused_act/fused_act"),
+            ("upfirdn2d", "basicsr_upfirdn2d/upfirdn2d"),
+        )
+    ),
+    Entry("basicsr.ops.fused_act", "basicsr_fused_act", _BASICSR, vendored=True, relies_on=("fused_act.py",)),
+    Entry("basicsr.ops.fused_act.fused_act", "basicsr_fused_act/fused_act", _BASICSR, vendored=True),
+    Entry("basicsr.ops.upfirdn2d", "basicsr_upfirdn2d", _BASICSR, vendored=True, relies_on=("upfirdn2d.py",)),
+    Entry("basicsr.ops.upfirdn2d.upfirdn2d", "basicsr_upfirdn2d/upfirdn2d", _BASICSR, vendored=True),
+    Entry("fused_act_ext", "fused_act_extension", "forks of BasicSR", vendored=True),
+    Entry("upfirdn2d_ext", "upfirdn2d_extension", "forks of BasicSR", vendored=True),
     Entry("mmcv.ops.bias_act", "mmcv_stylegan", "mmcv", AMEND),
     Entry("mmcv.ops.filtered_lrelu", "mmcv_stylegan", "mmcv", AMEND),
     Entry("mmcv.ops.fused_bias_leakyrelu", "mmcv_stylegan", "mmcv", AMEND),
     # Its arguments were rosinality's until the release that added filtered_lrelu, 2.0.0.
     Entry("mmcv.ops.upfirdn2d", "mmcv_stylegan", "mmcv", AMEND, marker_files=("../filtered_lrelu.py",)),
-    Entry("mmcv.ops.upfirdn2d", "basicsr_upfirdn2d", "mmcv", AMEND),
-    Entry("MinkowskiEngine", "minkowski_engine", "Mask3D, FCGF, MinkLoc3D, MMDetection3D, OpenScene"),
-    Entry("MinkowskiEngineBackend", "minkowski_backend", "MinkowskiEngine's pickles"),
+    Entry("mmcv.ops.upfirdn2d", "rosinality_op/upfirdn2d", "mmcv", AMEND),
+    Entry(
+        "MinkowskiEngine",
+        "minkowski_engine",
+        "Mask3D, FCGF, MinkLoc3D, MMDetection3D, OpenScene",
+        marker_text="MinkowskiEngineBackend._C",  # Version 0.4, which has another API, has no `_C`.
+    ),
+    Entry("MinkowskiEngineBackend", "minkowski_backend", "MinkowskiEngine's pickles", part_of="MinkowskiEngine"),
     *(
-        Entry(f"Minkowski{part}", "minkowski_part", "MinkowskiEngine's pickles")
+        Entry(f"Minkowski{part}", "minkowski_part", "MinkowskiEngine's pickles", part_of="MinkowskiEngine")
         for parts in (
             "Broadcast ChannelwiseConvolution Common Convolution CoordinateManager Functional Interpolation Ops",
             "KernelGenerator Network Nonlinearity Normalization Pooling Pruning SparseTensor Tensor TensorField Union",
@@ -86,3 +125,18 @@ ENTRIES = [
     Entry("correlation_cuda", "correlation_extension", "DAIN, FlowNet2"),
     Entry("PWCNet.correlation_package_pytorch1_0.correlation", "correlation_module", "DAIN", vendored=True),
 ]
+
+BUILDS = [
+    Entry("fused", "fused_act_extension", "forks of op: GPEN, StyleGAN-Human", marker_text="fused_bias_act"),
+    Entry("upfirdn2d", "upfirdn2d_extension", "forks of op", marker_text="upfirdn2d"),
+    Entry("bias_act_plugin", "bias_act_plugin", "forks of torch_utils.ops", marker_text="bias_act"),
+    Entry("upfirdn2d_plugin", "upfirdn2d_plugin", "forks of torch_utils.ops", marker_text="upfirdn2d"),
+    Entry("filtered_lrelu_plugin", "filtered_lrelu_plugin", "forks of torch_utils.ops", marker_text="filtered_lrelu"),
+    Entry(
+        "MultiScaleDeformableAttention",
+        "deform_attn_extension",
+        "Salience-DETR, transformers 4",
+        marker_text="ms_deform_attn_forward",
+    ),
+]
+"""The names given to `torch.utils.cpp_extension.load`. Here `marker_text` is a function that the extension exports."""

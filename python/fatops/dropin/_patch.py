@@ -3,79 +3,87 @@
 from __future__ import annotations
 
 import functools
-import sys
 import weakref
-from typing import Any, Iterator
+from typing import Any
 
 _CAPTURED = "ms_deformable_attn_core"
+_UNPATCHED = "_unpatched_attn_core"  # It stays with the layer, so that a copy of the layer can be unpatched too.
 
-_originals: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
-"""The replaced attributes of each layer, class or module. Weak, so that a patched model can still be freed."""
+_patched: weakref.WeakSet[Any] = weakref.WeakSet()
+"""Weak, so that a patched model can still be freed."""
 
 
 def patch(model: Any) -> list[str]:
     """Makes a transformers, RT-DETR, D-FINE, mmcv, GroundingDINO or detrex model run fatops' deformable attention.
 
-    Parameters and `state_dict` stay as they are. Where a layer calls a function of its Python module or a method of its
-    class, that is what gets replaced, so other models of the same architecture change too.
+    Only this model's layers change, and their parameters and `state_dict` stay as they are.
 
     Returns:
         The names of the places that now call fatops.
     """
-    import torch
+    from fatops.dropin._attention_functions import BY_FOREIGN_NAME
+    from fatops.dropin._subclasses import redirected_methods
 
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    places = {label: (owner, attribute, ours) for label, owner, attribute, ours in _find_places(model)}
+    places = []
+    for path, layer in _named_layers(model):
+        _restore(layer)
+        layer_class: type = type(layer)
+        changed = redirected_methods(layer_class)
+        if changed:
+            layer.__class__ = _patched_class(layer_class)
+        captured = vars(layer).get(_CAPTURED)
+        bound = captured if isinstance(captured, functools.partial) else None
+        ours = BY_FOREIGN_NAME.get(getattr(bound.func if bound else captured, "__name__", ""))
+        if ours is not None:
+            vars(layer)[_UNPATCHED] = captured
+            vars(layer)[_CAPTURED] = functools.partial(ours, *bound.args, **bound.keywords) if bound else ours
+            changed.append(_CAPTURED)
+        if changed:
+            _patched.add(layer)
+        places += [f"{path}.{name}".lstrip(".") for name in changed]
     if not places:
         raise ValueError(
             f"model must have a deformable attention layer that fatops can patch, got a {type(model).__name__} with "
             "none. A model that imports a compiled extension needs `fatops run` or fatops.dropin.enable() instead"
         )
-    for owner, attribute, ours in places.values():
-        current = getattr(owner, attribute)
-        if _unbound(current) is not ours:
-            _originals.setdefault(owner, {})[attribute] = current
-            bound = isinstance(current, functools.partial)
-            setattr(owner, attribute, functools.partial(ours, *current.args, **current.keywords) if bound else ours)
-    return list(places)
+    return places
 
 
-def unpatch() -> None:
-    """Undoes every `patch`."""
-    while _originals:
-        owner, attributes = _originals.popitem()
-        for attribute, original in attributes.items():
-            setattr(owner, attribute, original)
+def unpatch(model: Any = None) -> None:
+    """Undoes `patch` for `model`, or for every model that it was given."""
+    for layer in list(_patched) if model is None else [layer for _, layer in _named_layers(model)]:
+        _restore(layer)
 
 
-def _unbound(function: Any) -> Any:
-    return function.func if isinstance(function, functools.partial) else function
+def _named_layers(model: Any) -> list[tuple[str, Any]]:
+    import torch
+
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    return list(model.named_modules())
 
 
-def _find_places(model: Any) -> Iterator[tuple[str, Any, str, Any]]:
-    """(label, owner, attribute, replacement). Found by attribute, since each model has its own copy of the code."""
-    from fatops.dropin._attention_functions import BY_FOREIGN_NAME, layer_forward
-
-    classes: dict[type, None] = {}
-    for path, layer in model.named_modules():
-        classes.update(dict.fromkeys(type(layer).__mro__))
-        captured = _unbound(vars(layer).get(_CAPTURED))
-        ours = BY_FOREIGN_NAME.get(getattr(captured, "__name__", ""))
-        if ours is not None or captured in BY_FOREIGN_NAME.values():
-            yield f"{path}.{_CAPTURED}".lstrip("."), layer, _CAPTURED, ours or captured
-    for layer_class in classes:
-        if _is_transformers_core(layer_class):
-            yield f"{layer_class.__module__}.{layer_class.__name__}.forward", layer_class, "forward", layer_forward
-        module = sys.modules.get(layer_class.__module__)
-        for name, ours in BY_FOREIGN_NAME.items():
-            if name in getattr(module, "__dict__", ()):
-                yield f"{layer_class.__module__}.{name}", module, name, ours
+def _restore(layer: Any) -> None:
+    if "_unpatched_class" in vars(type(layer)):
+        layer.__class__ = layer._unpatched_class
+    if _UNPATCHED in vars(layer):
+        vars(layer)[_CAPTURED] = vars(layer).pop(_UNPATCHED)
+    _patched.discard(layer)
 
 
-def _is_transformers_core(layer_class: type) -> bool:
-    """mmcv and others give the same name to a whole layer, with projections and other arguments."""
-    if layer_class.__name__ != "MultiScaleDeformableAttention":
-        return False
-    code = getattr(vars(layer_class).get("forward"), "__code__", None)
-    return code is not None and code.co_varnames[1:4] == ("value", "value_spatial_shapes", "value_spatial_shapes_list")
+@functools.lru_cache(maxsize=None)
+def _patched_class(original: type) -> type:
+    """Unlike a method bound to the layer, a class also serves the replicas that `DataParallel` makes."""
+    from fatops.dropin._subclasses import redirected_class
+
+    def reduce(layer: Any, protocol: int) -> tuple[Any, ...]:
+        # pickle finds a class by its name, which here leads to the original.
+        return (_new_patched_layer, (original,), *object.__reduce_ex__(layer, 2)[2:])
+
+    return redirected_class(original, {"_unpatched_class": original, "__reduce_ex__": reduce})
+
+
+def _new_patched_layer(original: type) -> Any:
+    layer: Any = object.__new__(_patched_class(original))
+    _patched.add(layer)
+    return layer

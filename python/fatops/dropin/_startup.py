@@ -1,6 +1,6 @@
-"""Installs the import hook at a Python start. `_site/sitecustomize.py` and `fatops enable`'s .pth file run this.
+"""Installs the import hook at a Python start. `_site/sitecustomize.py` and the two .pth files run this.
 
-Importing `fatops` would load NumPy and the native library into every unrelated program. So the hook's two modules are
+Importing `fatops` would load NumPy and the native library into every unrelated program. So the hook's modules are
 entered in `sys.modules` by hand, where the package finds them if it is imported later.
 """
 
@@ -20,6 +20,6 @@ def _load(stem: str) -> None:
         sys.modules[name] = module
 
 
-_load("_names")
-_load("_hook")
+for _stem in ("_names", "_choices", "_originals", "_loaders", "_builds", "_hook"):
+    _load(_stem)
 sys.modules["fatops.dropin._hook"].FINDER.install()

@@ -37,6 +37,14 @@ def ms_deform_attn_backward(
     grad_attn_weight.copy_(for_weights)
 
 
+def get_compiler_version() -> str:
+    """What mmcv's `collect_env` reports when it has no extension. An original that loads gives its own answer."""
+    return "n/a"
+
+
+get_compiling_cuda_version = get_compiler_version
+
+
 def _expect_like(name: str, buffer: Tensor, gradient: Tensor) -> None:
     """`copy_` would broadcast, cross devices and round to integers without a word."""
     expect_tensor(name, buffer)

@@ -12,6 +12,8 @@ import fatops
 from fatops._for_dropins import checked_arguments
 from fatops.reference import with_torch
 
+__all__ = ["activation_funcs", "bias_act"]
+
 
 class _Activation(dict):
     """Callers read it by attribute or by key."""

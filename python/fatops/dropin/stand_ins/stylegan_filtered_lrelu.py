@@ -13,6 +13,8 @@ from fatops._for_dropins import as_int, expect_floats
 from fatops.dropin.stand_ins.stylegan_bias_act import _bias_act_ref
 from fatops.dropin.stand_ins.stylegan_upfirdn2d import _upfirdn2d_ref
 
+__all__ = ["filtered_lrelu"]
+
 
 def filtered_lrelu(
     x: Tensor,

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from fatops._for_dropins import expect_floats, is_transforming
 
+__all__ = ["enabled", "grid_sample"]
+
 enabled = False
 """Training scripts set this. It changes nothing: EG3D's leaves it off, and would fail on R1 with augmentation."""
 

@@ -12,6 +12,8 @@ import fatops
 from fatops._for_dropins import as_float, centred_padding, expect_floats, filter_size, parse_factors, parse_padding
 from fatops.reference import with_torch
 
+__all__ = ["downsample2d", "filter2d", "setup_filter", "upfirdn2d", "upsample2d"]
+
 # The repository's own conv2d_resample imports these two.
 _get_filter_size = filter_size
 _parse_padding = parse_padding

@@ -9,6 +9,8 @@ from torch import Tensor
 
 import fatops
 
+__all__ = ["FusedLeakyReLU", "fused_leaky_relu"]
+
 
 def fused_leaky_relu(
     input: Tensor, bias: Tensor | None = None, negative_slope: float = 0.2, scale: float = math.sqrt(2)

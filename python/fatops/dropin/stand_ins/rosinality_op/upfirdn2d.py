@@ -8,6 +8,8 @@ from torch import Tensor
 
 import fatops
 
+__all__ = ["upfirdn2d"]
+
 
 def upfirdn2d(input: Tensor, kernel: Tensor, up: Any = 1, down: Any = 1, pad: Sequence[int] = (0, 0)) -> Tensor:
     """`pad` is (left, right, top, bottom), or (before, after) for both axes where StyleGAN's pair is (x, y)."""
