@@ -126,16 +126,18 @@ class CoreLayer(torch.nn.Module):
 each_layer = pytest.mark.parametrize("make", [RaggedLayer, CallingLayer, DerivedLayer, DecoratedLayer, CoreLayer])
 
 
-def ran_on_fatops(layer):
-    output = layer(*operands())
-    waiting = [output.grad_fn]
-    for node in waiting:
-        waiting += [earlier for earlier, _ in node.next_functions if earlier is not None]
-    return any("fatops" in type(node).__name__.lower() for node in waiting)
+@pytest.fixture
+def ran_on_fatops(launches):
+    def run(layer):
+        before = len(launches)
+        layer(*operands())
+        return len(launches) > before
+
+    return run
 
 
 @each_layer
-def test_patch_changes_only_the_model_that_it_is_given(make):
+def test_patch_changes_only_the_model_that_it_is_given(ran_on_fatops, make):
     layers, inputs, before = [make(), make(), make()], operands(), dict(globals())
     assert dropin.patch(layers[0]) == dropin.patch(layers[0]) == dropin.patch(layers[1])
     assert [ran_on_fatops(layer) for layer in (*layers, make())] == [True, True, False, False]
@@ -149,7 +151,7 @@ def test_patch_changes_only_the_model_that_it_is_given(make):
 
 
 @each_layer
-def test_patched_model_can_be_copied_pickled_and_freed(make):
+def test_patched_model_can_be_copied_pickled_and_freed(ran_on_fatops, make):
     layer, inputs = make(), operands()
     dropin.patch(layer)
     for twin in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
