@@ -23,7 +23,7 @@ target_link_options(fatops PRIVATE LINKER:-z,nodelete)
 if(NOT FATOPS_SANITIZERS)
   target_link_options(fatops PRIVATE LINKER:-z,defs)
 endif()
-set_target_properties(fatops PROPERTIES SKIP_BUILD_RPATH ON LINKER_LANGUAGE CXX)
+set_target_properties(fatops PROPERTIES SKIP_BUILD_RPATH ON LINKER_LANGUAGE CXX SOVERSION ${FATOPS_SOVERSION})
 target_compile_features(fatops INTERFACE cxx_std_17)
 
 set(isas baseline)

@@ -27,7 +27,9 @@ install_wheel() {
 }
 
 # Preloading beats any search path that the build left in the program.
-run_program() { LD_LIBRARY_PATH=$here/lib:${LD_LIBRARY_PATH:-/usr/lib} LD_PRELOAD=$site/fatops/libfatops.so "$@"; }
+run_program() {
+  LD_LIBRARY_PATH=$here/lib:${LD_LIBRARY_PATH:-/usr/lib} LD_PRELOAD=$(echo "$site"/fatops/libfatops.so.*) "$@"
+}
 
 step_install() { echo "export PYTHONPATH=$site"; }
 

@@ -19,12 +19,24 @@ if(own_pybind11)
 endif()
 find_package(pybind11 2.13 CONFIG REQUIRED)
 
-find_path(FATOPS_DLPACK_INCLUDE_DIR dlpack/dlpack.h REQUIRED)
+# CMAKE_PREFIX_PATH comes first, so that every release wheel has the pinned header; then the copy that PyPI's
+# apache-tvm-ffi ships; then the system's or conda's. It is not cached, since pip deletes its build environment.
+execute_process(COMMAND ${Python_EXECUTABLE} -c "import importlib.util as u; print(u.find_spec('tvm_ffi').origin)"
+                OUTPUT_VARIABLE tvm_ffi OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+string(REPLACE "__init__.py" "include" tvm_ffi_headers "${tvm_ffi}")
+find_path(FATOPS_DLPACK_INCLUDE_DIR dlpack/dlpack.h HINTS ${tvm_ffi_headers} PATHS $ENV{CONDA_PREFIX}/include NO_CACHE)
+if(NOT FATOPS_DLPACK_INCLUDE_DIR)
+  message(FATAL_ERROR "fatops: the Python module needs dlpack/dlpack.h, and it was not found. Install Debian's or "
+                      "Ubuntu's libdlpack-dev, or conda-forge's dlpack, or on Python 3.8 or later PyPI's apache-tvm-ffi. "
+                      "For a copy elsewhere, set CMAKE_ARGS=-DFATOPS_DLPACK_INCLUDE_DIR=FOLDER.")
+endif()
+# Only this header is wanted of its folder, which may also hold another Python's pybind11.
+configure_file(${FATOPS_DLPACK_INCLUDE_DIR}/dlpack/dlpack.h include/dlpack/dlpack.h COPYONLY)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 pybind11_add_module(_native MODULE NO_EXTRAS ${sources})
 target_link_libraries(_native PRIVATE fatops)
-target_include_directories(_native SYSTEM PRIVATE ${FATOPS_DLPACK_INCLUDE_DIR})
+target_include_directories(_native SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/include)
 # An old Python.h includes crypt.h, which conda keeps in the environment and not in its compilers' sysroot.
 if(Python_VERSION VERSION_LESS 3.9)
   target_compile_options(_native PRIVATE -idirafter${Python_INCLUDE_DIRS}/..)

@@ -56,11 +56,10 @@ View from_tuple(const py::tuple& description) {
   return view;
 }
 
-constexpr const char* kExchangeCapsule = "dlpack_exchange_api";
-
 // The table through which DLPack describes an array with no Python call and no allocation, if `capsule` is one.
-auto exchange_function(py::handle capsule) -> int (*)(void*, DLTensor*) {
+auto exchange_function([[maybe_unused]] py::handle capsule) -> int (*)(void*, DLTensor*) {
 #if DLPACK_MAJOR_VERSION == 1 && DLPACK_MINOR_VERSION >= 2
+  constexpr const char* kExchangeCapsule = "dlpack_exchange_api";
   if (PyCapsule_IsValid(capsule.ptr(), kExchangeCapsule) != 0) {
     const auto* api = static_cast<const DLPackExchangeAPI*>(PyCapsule_GetPointer(capsule.ptr(), kExchangeCapsule));
     if (api->header.version.major == DLPACK_MAJOR_VERSION) return api->dltensor_from_py_object_no_sync;
@@ -72,7 +71,7 @@ auto exchange_function(py::handle capsule) -> int (*)(void*, DLTensor*) {
 // Absent if the library cannot describe `array`.
 View described(py::handle describe, py::handle array) {
   if (const auto exchange = exchange_function(describe)) {
-    DLTensor tensor{};
+    DLTensor tensor;  // The exchange fills all of it.
     if (exchange(array.ptr(), &tensor) == 0) return from_dlpack(tensor);
   } else if (PyObject* result = PyObject_CallFunctionObjArgs(describe.ptr(), array.ptr(), nullptr)) {
     const py::object description = owned(result);

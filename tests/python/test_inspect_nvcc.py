@@ -106,5 +106,5 @@ def test_agrees_with_cuobjdump_on_this_library():
     present = fatops.selected_image(device="cuda").present
     if not present:
         pytest.skip("this build has no GPU image")
-    library = next(Path(fatops.__file__).parent.rglob("libfatops.so*"))
+    library = next(Path(fatops.__file__).parent.rglob("libfatops.so.*"))
     assert images_in(assert_agrees_with_cuobjdump(str(library)).fatbins) == present

@@ -112,7 +112,8 @@ def wheel_environment(site):
 
 @pytest.fixture(scope="session")
 def library(site):
-    return site / "fatops" / "libfatops.so"
+    (path,) = (site / "fatops").glob("libfatops.so.*")
+    return path
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,7 @@ import torch
 
 import fatops
 
+SONAME = f"libfatops.so.{fatops.__version__.rpartition('.')[0]}"
 FAMILIES = ["deform_attn", "bias_act", "upfirdn2d", "filtered_lrelu", "sparse_conv"]
 
 
@@ -51,7 +52,7 @@ def test_infer_builds_without_cuda_and_checks_its_results(
     printed = output_of(folder / "infer")
     assert families_found_right(printed) == FAMILIES
     assert "images present: " in printed
-    assert f"libfatops.so => {site if package == 'wheel' else installed}/" in output_of("ldd", folder / "infer")
+    assert f"{SONAME} => {site if package == 'wheel' else installed}/" in output_of("ldd", folder / "infer")
     headers = output_of("ninja", "-C", folder, "-t", "deps")
     assert "/fatops/view.h" in headers
     assert not re.search(r"/(cuda[^/]*|driver_types)\.h$", headers, re.MULTILINE)

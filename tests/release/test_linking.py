@@ -22,7 +22,9 @@ def test_the_library_exports_what_its_headers_declare_and_nothing_else(library, 
     headers = "".join(path.read_text() for path in (root / "include" / "fatops").glob("*.h"))
     declared = re.findall(r"^FATOPS_API [^(]*?(\w+)\(", headers, re.MULTILINE)
     assert "ms_deformable_im2col" in declared
-    assert exports(library) == sorted(f"fatops::{name}" for name in declared)
+    declared_in_c = re.findall(r"^FATOPS_C_API [^(]*?(\w+)\(", headers, re.MULTILINE)
+    assert "fatops_run" in declared_in_c
+    assert exports(library) == sorted([*(f"fatops::{name}" for name in declared), *declared_in_c])
 
 
 def test_no_standard_library_type_crosses_the_boundary(library, output_of):
@@ -38,7 +40,13 @@ def test_nothing_but_glibc_is_needed(library, module, dynamic_entries):
         return [name for name in dynamic_entries(binary, "NEEDED") if not GLIBC_LIBRARY.fullmatch(name)]
 
     assert beyond_glibc(library) == []
-    assert beyond_glibc(module) == ["libfatops.so"]
+    assert beyond_glibc(module) == [library.name]
+
+
+def test_the_soname_has_the_minor_version_and_the_library_is_there_once(library, wheel, dynamic_entries):
+    major, minor, _ = wheel.name.split("-")[1].split(".")
+    assert dynamic_entries(library, "SONAME") == [library.name] == [f"libfatops.so.{major}.{minor}"]
+    assert library.with_name("libfatops.so").read_text() == f"INPUT({library.name})\n"
 
 
 @pytest.mark.parametrize("binary", ["library", "module"])

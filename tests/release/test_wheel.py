@@ -35,7 +35,7 @@ def test_auditwheel_agrees_with_the_tag_for_glibc_2_17(path, output_of):
 def test_every_wheel_has_the_same_core_and_runs_without_pytorch(path, library, root, output_of, tmp_path):
     with zipfile.ZipFile(path) as archive:
         archive.extractall(tmp_path)
-    assert (tmp_path / "fatops" / "libfatops.so").read_bytes() == library.read_bytes()
+    assert (tmp_path / "fatops" / library.name).read_bytes() == library.read_bytes()
     minor = int(path.name.split("-")[2][len("cp3") :])
     python = sys.executable if minor == sys.version_info.minor else root / f"build/environments/3.{minor}/bin/python"
     printed = output_of(python, "-c", WITH_ONLY_NUMPY, env={"PYTHONPATH": str(tmp_path)})
@@ -51,7 +51,7 @@ def test_the_wheel_installs_no_foreign_top_level_name(site):
 
 def test_the_wheel_holds_every_file_of_the_package(site, root):
     def files(folder):
-        paths = [path for path in folder.rglob("*") if path.is_file() and path.suffix not in (".so", ".pyc")]
+        paths = [path for path in folder.rglob("*") if path.is_file() and not {".so", ".pyc"} & set(path.suffixes)]
         names = {path.relative_to(folder) for path in paths}
         return {name for name in names if name.parts[0] not in ("cmake", "include", "pkgconfig")}
 

@@ -31,7 +31,7 @@ class CommandError(Exception):
     """A mistake of the user's, or something missing from the machine. It is printed without a traceback."""
 
 
-class _PrintFolder(argparse.Action):
+class _PrintPath(argparse.Action):
     """Like argparse's "version" action, which would wrap a long path."""
 
     def __call__(self, parser: argparse.ArgumentParser, *unused: Any, **unused_keywords: Any) -> None:
@@ -43,11 +43,12 @@ def make_parser(configured: Sequence[str]) -> argparse.ArgumentParser:
     """The parser of every command, with the arguments of the `configured` ones."""
     parser = argparse.ArgumentParser(prog="fatops", description="Fast operators for any NVIDIA GPU, or none.")
     parser.add_argument("--version", action="version", version=f"fatops {fatops.__version__}")
-    for flag, folder, purpose in (
-        ("--cmake-dir", "cmake/fatops", "fatops_DIR, where CMake finds the C++ library"),
-        ("--pkgconfig-dir", "pkgconfig", "PKG_CONFIG_PATH, where pkg-config finds it"),
+    for flag, path, what in (
+        ("--cmake-dir", "cmake/fatops", "the folder for fatops_DIR, where CMake finds the C and C++ library"),
+        ("--pkgconfig-dir", "pkgconfig", "the folder for PKG_CONFIG_PATH, where pkg-config finds it"),
+        ("--library", f"libfatops.so.{fatops.__version__.rpartition('.')[0]}", "its file, for ctypes or dlopen"),
     ):
-        parser.add_argument(flag, action=_PrintFolder, nargs=0, const=folder, help=f"print the folder for {purpose}")
+        parser.add_argument(flag, action=_PrintPath, nargs=0, const=path, help=f"print {what}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
