@@ -19,8 +19,9 @@ constexpr int32_t kMaxLevels = 32;
 /// The operands. Each floating-point one is read in its own dtype.
 struct DeformAttnInputs {
   View value;  ///< [N, S, M, D].
-  /// [L, 2] int32 or int64, (height, width), on the host or on `value`'s device. A level that does not lie inside
-  /// `value` is an error in a host table. A device table is not read back: there such a level is skipped.
+  /// [L, 2] int32 or int64, (height, width), on the host or on `value`'s device. Every level must lie inside `value`,
+  /// and without `level_starts` they must cover it. A host table that breaks this is an error. A device table is not
+  /// read back, so there the output and every gradient are NaN throughout.
   View spatial_shapes;
   View level_starts;  ///< [L], each level's first pixel; if absent, the running sum of height * width.
   /// [N, Q, M, L, P, 2], or [N, Q, M, T, 2] with `points_per_level`: (horizontal, vertical), 0 and 1 at the map's
@@ -35,6 +36,8 @@ struct DeformAttnInputs {
   double box_scale = 0.5;
   /// Takes the one pixel at `clamp(trunc(location * size + 0.5), 0, size - 1)`. Location gradients are then 0.
   bool discrete = false;
+  /// Whether the levels' pixels must add up to S with `level_starts` too, as Deformable-DETR's layer asserts.
+  bool levels_cover_value = false;
 };
 
 /// Where the gradients go, each in the shape of its operand. Absent ones are not computed.

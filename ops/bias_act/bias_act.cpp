@@ -65,7 +65,6 @@ Status backward(const char* function, int order, const View& grad, const BiasAct
     }
     problem.result = call.output_as(grad_x, form).data;
     problem.grad_bias = any_floats(call.output(grad_bias));
-    if (order == 2 && !problem.smooth()) problem.gain = 0;  // Straight pieces have no second derivative.
     return call.run([&](auto isa) { backward_cpu<isa>(problem, call); }, [&] { backward_cuda(problem, call); });
   });
 }

@@ -115,6 +115,7 @@ void backward_block(const Problem& problem, int64_t first, int64_t count, const 
       store(unrounded + index, result);
     }
   };
+  if (problem.is_zero()) return each_vector([](int64_t, Vector<Real>) { return Vector<Real>{}; });
   if (problem.pieces != nullptr) {
     uint8_t pieces[kBlock / 4 + sizeof(uint32_t)] = {};
     memcpy(pieces, problem.pieces + first / 4, ceil_div(count, 4));

@@ -1,8 +1,8 @@
 // Both directions are bound by memory. A thread moves aligned packs of the flat array, whatever its shape; only the
 // last pack can be ragged.
-#include <numeric>
-
 #include "bias_act/functions.h"
+#include "bias_act/plan.h"
+#include "bias_act/tuning.h"
 #include "core/cuda/divisor.cuh"
 #include "core/cuda/marker.cuh"
 #include "core/cuda/packs.cuh"
@@ -14,20 +14,10 @@ template const void* marker_kernel<Operator::bias_act>();
 namespace activation {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kColumnBlocksPerSm = 3;
-
-// 16 bytes, or for fp64 the four elements that fill a byte of `pieces`.
 template <typename T>
-constexpr int kPack = greater(kPerVector<T>, 4);
+constexpr int kPack = pack_size(sizeof(T));
 template <typename T>
 using PieceBits = std::conditional_t<kPack<T> == 8, uint16_t, uint8_t>;
-
-// Packs that a thread loads before it uses the first. Smooth activations have arithmetic to hide the wait behind.
-template <bool Smooth>
-constexpr int kInFlight = Smooth ? 1 : 4;
-template <bool Smooth>
-constexpr int kForwardLoads = Smooth ? 1 : 2;
 
 struct ScalarMath {
   template <typename Real>
@@ -235,7 +225,7 @@ template <typename T, bool FromInput>
 __global__ void __launch_bounds__(kThreads)
     backward_runs_kernel(const Problem problem, const BiasIndexer indexer, const PartialSums sums, int64_t stretch) {
   using Real = Accumulator<T>;
-  constexpr int kLoads = kInFlight<FromInput>;
+  constexpr int kLoads = kBackwardLoads<FromInput>;
   constexpr int64_t kWarpStep = int64_t{kWarpSize} * kPack<T>;
   const int64_t warp = global_thread() / kWarpSize;
   const int64_t run = warp / sums.inner;
@@ -273,7 +263,7 @@ template <typename T, bool FromInput>
 __global__ void __launch_bounds__(kThreads, kColumnBlocksPerSm)
     backward_columns_kernel(const Problem problem, const BiasIndexer indexer, const PartialSums sums, int64_t stride) {
   using Real = Accumulator<T>;
-  constexpr int kLoads = kInFlight<FromInput>;
+  constexpr int kLoads = kBackwardLoads<FromInput>;
   const int64_t column = global_thread() * kPack<T>;
   if (column >= stride) return;
   Real column_sums[kPack<T>] = {};
@@ -318,22 +308,8 @@ __global__ void __launch_bounds__(kThreads) bias_gradient_kernel(const Problem p
 template <typename T, bool FromInput>
 void run_backward(const Problem& problem, Call& call) {
   using Real = Accumulator<T>;
-  constexpr int64_t kWarpStep = int64_t{kWarpSize} * kPack<T>;
-  const int64_t period = problem.channels * problem.inner;
-  const bool by_runs = problem.inner >= kWarpStep || problem.count == 0;
-  PartialSums sums{nullptr, 0, problem.inner};
-  int64_t step = 0;
-  if (!by_runs) {
-    const int64_t unit = std::lcm(period, int64_t{kPack<T>});
-    const int64_t resident = int64_t{call.gpu().multiprocessors} * kColumnBlocksPerSm * kThreads * kPack<T>;
-    step = greater<int64_t>(lesser(resident, problem.count / kInFlight<false>) / unit, 1) * unit;
-    sums.outer = step / period;
-  } else if (problem.count > 0) {
-    step = kInFlight<false> * kWarpStep;
-    // A run that starts inside a pack can reach into one more stretch.
-    sums = {nullptr, problem.count / period,
-            ceil_div(problem.inner + (problem.inner % kPack<T> == 0 ? 0 : kPack<T>), step)};
-  }
+  const auto [by_runs, step, outer, inner] = plan_backward(problem, call.gpu());
+  PartialSums sums{nullptr, outer, inner};
   const int64_t partials = sums.outer * problem.channels * sums.inner;
   if (problem.grad_bias) sums.data = call.scratch<Real>(partials);
   if (!call.start(by_runs ? "runs" : "columns")) return;
@@ -360,6 +336,12 @@ void forward_cuda(const Problem& problem, Call& call) {
 }
 
 void backward_cuda(const Problem& problem, Call& call) {
+  if (problem.is_zero()) {
+    if (!call.start("zeros")) return;
+    const AnyFloats& grad_bias = problem.grad_bias;
+    fill_bytes(call, problem.result, 0, problem.count * size_of(problem.dtype));
+    return fill_bytes(call, grad_bias.data, 0, grad_bias ? problem.channels * size_of(grad_bias.dtype) : 0);
+  }
   with_float_type(problem.dtype, [&](auto type) {
     using T = typename decltype(type)::Type;
     (problem.x != nullptr ? run_backward<T, true> : run_backward<T, false>)(problem, call);

@@ -27,6 +27,8 @@ struct Problem {
   AnyFloats grad_bias;
 
   FATOPS_INLINE bool smooth() const { return activation > Activation::lrelu; }
+  // Straight pieces have no second derivative, so the results do not depend on `grad`, even where that is not finite.
+  FATOPS_INLINE bool is_zero() const { return order == 2 && !smooth(); }
 };
 
 // The two bits of `pieces`. Element e has bits 2e and 2e + 1, counted from the low end of the first byte.

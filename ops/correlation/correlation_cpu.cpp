@@ -102,15 +102,26 @@ Vector<Real> load_clipped(const Real* row, int x, int width) {
   return load(lanes);
 }
 
+// Where the pooling leaves a pixel out, its gradient of 0 gives NaN with an operand that is not finite.
+template <typename Real>
+void redo_non_finite(const Problem& problem, const Pooling& pooling, bool mirrored, int item, int y, Real* row) {
+  for (int channel = 0; channel < problem.channels; ++channel, row += problem.shape.area()) {
+    for (int x = 0; x < problem.shape.width; ++x) {
+      if (!__builtin_isfinite(row[x])) row[x] = gradient_at<Real>(problem, pooling, mirrored, item, channel, y, x);
+    }
+  }
+}
+
 // One row of the gradient of `a`, given `b`, or if `mirrored` the other way round. `factors` has a vector per plane.
 template <typename Real>
-void differentiate_row(const Problem& problem, const Padded<Real>& other, bool mirrored, int item, int y,
-                       Vector<Real>* factors) {
+void differentiate_row(const Problem& problem, const Pooling& pooling, const Padded<Real>& other, bool mirrored,
+                       int item, int y, Vector<Real>* factors) {
   const FrameShape& shape = problem.shape;
   const int side = problem.side();
   const int64_t area = shape.area();
   const int64_t pitch = other.pitch();
   Real* gradient = (mirrored ? problem.grad_b : problem.grad_a).of<Real>(item) + y * shape.width;
+  Vector<Real> total{};
   for (int x = 0; x < shape.width; x += kLanes<Real>) {
     for (int v = 0; v < side; ++v) {
       const int row = mirrored ? y + problem.shift(v) : y;
@@ -135,8 +146,12 @@ void differentiate_row(const Problem& problem, const Padded<Real>& other, bool m
       for (int c = 0; c < kChannels; ++c) {
         if (first + c >= problem.channels) continue;
         store(gradient + (first + c) * area + x, sums[c] * static_cast<Real>(problem.scale), shape.width - x);
+        total += sums[c];
       }
     }
+  }
+  if (pooling.has_gaps(shape) && !__builtin_isfinite(sum_lanes(total))) {
+    redo_non_finite(problem, pooling, mirrored, item, y, gradient);
   }
 }
 
@@ -176,8 +191,8 @@ void backward(const Problem& problem, const Pooling& pooling, Call& call) {
   const int height = problem.shape.height;
   parallel_tasks(call.threads(), int64_t{problem.shape.batch} * height, [&](int64_t task, int worker) {
     Vector<Real>* own_factors = factors + int64_t{worker} * problem.planes();
-    if (problem.grad_a) differentiate_row(problem, b, false, task / height, task % height, own_factors);
-    if (problem.grad_b) differentiate_row(problem, a, true, task / height, task % height, own_factors);
+    if (problem.grad_a) differentiate_row(problem, pooling, b, false, task / height, task % height, own_factors);
+    if (problem.grad_b) differentiate_row(problem, pooling, a, true, task / height, task % height, own_factors);
   });
 }
 

@@ -1,6 +1,7 @@
-// The general kernels, with one thread for each result, and the choice between them and the quads.
+// The general kernels, with one thread for each result, and the launches.
 #include "core/cuda/marker.cuh"
 #include "core/cuda/tiling.cuh"
+#include "correlation/plan.h"
 #include "correlation/quads.cuh"
 
 namespace fatops::detail {
@@ -34,26 +35,15 @@ __global__ void __launch_bounds__(kThreads) forward_kernel(const Problem problem
   problem.volume.store(item, plane * shape.area() + y * shape.width + x, sum * static_cast<Real>(problem.scale));
 }
 
-// The gradient of `a`, given `b` as `other`, or if `mirrored` the other way round.
+// The gradient of `a`, or if `mirrored` of `b`.
 template <typename Real>
-__global__ void __launch_bounds__(kThreads) backward_kernel(const Problem problem, const Pixels pixels, bool mirrored,
-                                                            const Frames other, const Frames gradient) {
+__global__ void __launch_bounds__(kThreads) backward_kernel(const Problem problem, const Pooling pooling,
+                                                            const Pixels pixels, bool mirrored, const Frames gradient) {
   const int64_t channel = global_thread() / pixels.count();
   if (channel >= problem.channels) return;
-  const FrameShape& shape = problem.shape;
   const auto [item, y, x] = pixels[static_cast<int>(global_thread() - channel * pixels.count())];
-  const int pixel = y * shape.width + x;
-  Real sum = 0;
-#pragma unroll 1
-  for (int plane = 0; plane < problem.planes(); ++plane) {
-    const int other_x = x + (mirrored ? -1 : 1) * problem.shift(plane % problem.side());
-    const int other_y = y + (mirrored ? -1 : 1) * problem.shift(plane / problem.side());
-    if (!in_frame(shape, other_x, other_y)) continue;
-    const int other_pixel = other_y * shape.width + other_x;
-    sum += problem.volume.load<Real>(item, int64_t{plane} * shape.area() + (mirrored ? other_pixel : pixel)) *
-           other.load<Real>(item, channel * shape.area() + other_pixel);
-  }
-  gradient.store(item, channel * shape.area() + pixel, sum * static_cast<Real>(problem.scale));
+  gradient.store(item, channel * problem.shape.area() + y * problem.shape.width + x,
+                 gradient_at<Real>(problem, pooling, mirrored, item, channel, y, x));
 }
 
 template <typename Real>
@@ -73,16 +63,17 @@ void run_pooling(const Problem& problem, const Pooling& pooling, bool adjoint, c
   });
 }
 
-const char* variant(const Problem& problem, const Pooling& pooling) {
-  if (suits_quads(problem)) return pooling.output ? "quads, pooled" : "quads";
+const char* name_of(Kernel kernel, const Pooling& pooling) {
+  if (kernel == Kernel::quads) return pooling.output ? "quads, pooled" : "quads";
   return pooling.output ? "general, pooled" : "general";
 }
 
 }  // namespace
 
 void forward_cuda(const Problem& problem, const Pooling& pooling, Call& call) {
-  if (!call.start(variant(problem, pooling))) return;
-  if (suits_quads(problem)) {
+  const Kernel kernel = choose_kernel(problem, call.refusals());
+  if (!call.start(name_of(kernel, pooling))) return;
+  if (kernel == Kernel::quads) {
     forward_by_quads(problem, call);
   } else {
     const Pixels pixels(problem.shape);
@@ -95,15 +86,16 @@ void forward_cuda(const Problem& problem, const Pooling& pooling, Call& call) {
 }
 
 void backward_cuda(const Problem& problem, const Pooling& pooling, Call& call) {
-  if (!call.start(variant(problem, pooling))) return;
+  const Kernel kernel = choose_kernel(problem, call.refusals());
+  if (!call.start(name_of(kernel, pooling))) return;
   run_pooling(problem, pooling, true, call);
-  if (suits_quads(problem)) return backward_by_quads(problem, call);
+  if (kernel == Kernel::quads) return backward_by_quads(problem, pooling, call);
   const Pixels pixels(problem.shape);
   const Grid grid = grid_for(pixels.count() * problem.channels, kThreads);
   with_accumulator_type(problem.dtype, [&](auto type) {
-    const auto kernel = backward_kernel<typename decltype(type)::Type>;
-    if (problem.grad_a) launch(call, kernel, grid, problem, pixels, false, problem.b, problem.grad_a);
-    if (problem.grad_b) launch(call, kernel, grid, problem, pixels, true, problem.a, problem.grad_b);
+    const auto general = backward_kernel<typename decltype(type)::Type>;
+    if (problem.grad_a) launch(call, general, grid, problem, pooling, pixels, false, problem.grad_a);
+    if (problem.grad_b) launch(call, general, grid, problem, pooling, pixels, true, problem.grad_b);
   });
 }
 

@@ -70,11 +70,54 @@ struct Pooling {
     problem.volume.of<Real>(item)[index] = sum;
   }
 
+  // Whether any of the `outputs` along an axis sums the volume at `position`.
+  FATOPS_INLINE bool reads(int position, int outputs) const {
+    if (!output) return true;
+    const int offset = position - first;
+    return offset >= 0 && offset - lesser(offset / stride, outputs - 1) * stride < size;
+  }
+
+  // Whether some pixels of the volume reach no output.
+  FATOPS_INLINE bool has_gaps(const FrameShape& shape) const {
+    return output && (first > 0 || stride > size || !reads(shape.height - 1, height) || !reads(shape.width - 1, width));
+  }
+
   // The elements of an item that `pool` or `spread` writes.
   FATOPS_INLINE int64_t elements(const Problem& problem, bool adjoint) const {
     return problem.planes() * (adjoint ? problem.shape.area() : int64_t{height} * width);
   }
 };
+
+// One element of the gradient of `a`, or if `mirrored` of `b`, from the terms of the formula and no others.
+//
+// The fast kernels multiply by 0 in place of leaving a term out, which gives NaN where the other factor is not finite.
+// They compute such results again with this.
+template <typename Real>
+FATOPS_INLINE Real gradient_at(const Problem& problem, const Pooling& pooling, bool mirrored, int item, int64_t channel,
+                               int y, int x) {
+  const FrameShape& shape = problem.shape;
+  const int64_t area = shape.area();
+  const int direction = mirrored ? -1 : 1;
+  Real sum = 0;
+  FATOPS_KEEP_LOOP
+  for (int v = 0; v < problem.side(); ++v) {
+    const int other_y = y + direction * problem.shift(v), volume_y = mirrored ? other_y : y;
+    const bool has_row = other_y >= 0 && other_y < shape.height;
+    if ((mirrored && !has_row) || !pooling.reads(volume_y, pooling.height)) continue;
+    FATOPS_KEEP_LOOP
+    for (int u = 0; u < problem.side(); ++u) {
+      const int other_x = x + direction * problem.shift(u), volume_x = mirrored ? other_x : x;
+      const bool inside = has_row && other_x >= 0 && other_x < shape.width;
+      if ((mirrored && !inside) || !pooling.reads(volume_x, pooling.width)) continue;
+      const int64_t at = channel * area + int64_t{other_y} * shape.width + other_x;
+      // The zeros round `b` are factors of the formula.
+      const Real other = mirrored ? problem.a.load<Real>(item, at) : inside ? problem.b.load<Real>(item, at) : 0;
+      sum +=
+          problem.volume.load<Real>(item, (v * problem.side() + u) * area + volume_y * shape.width + volume_x) * other;
+    }
+  }
+  return sum * static_cast<Real>(problem.scale);
+}
 
 template <Isa>
 void forward_cpu(const Problem& problem, const Pooling& pooling, Call& call);

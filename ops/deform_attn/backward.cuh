@@ -11,31 +11,34 @@ struct Backward : Gradients {
   void* softmaxes;  // A Softmax for each item in the fused form.
   void* sums;       // `value`'s gradient in the accumulator type: `value` itself unless that is 16-bit.
 
+  // All that the kernels with a level table write. The other results are computed from these.
+  struct Result {
+    void* data;
+    int64_t bytes;
+  };
+  Result results[4];
+
+  // What each such kernel does in place of its work if the table is wrong. For the whole grid.
+  __device__ __forceinline__ void fail() const {
+    pdl_wait();
+#pragma unroll
+    for (const Result& result : results) fill_with_nan(result.data, result.bytes);
+  }
+
   template <typename Real>
   __device__ __forceinline__ Softmax<Real> softmax(const Problem& problem, const SampleId& id) const {
     return problem.references ? static_cast<const Softmax<Real>*>(softmaxes)[problem.item(id)] : Softmax<Real>{};
   }
 };
 
-// Channels per lane. One atomic instruction adds four floats, and a group's should cover whole sectors.
-constexpr int kBackwardLaneChannels = 4;
-
-inline int most_points_of_a_level(const Problem& problem) {
-  int most = 0;
-  for (int level = 0; level < problem.level_count; ++level) most = greater(most, problem.levels[level].points);
-  return most;
-}
-
 // Any call. Writes the samples' gradients, and adds every corner to `backward.sums` atomically if that is not null.
 // The kernel before it must then be the one that zeroes them, which it overlaps.
 void backward_by_query(const Problem& problem, const Backward& backward, const Call& call);
 
 // Many queries. Writes the samples' gradients, and adds to the zeroed `backward.sums` once per cell and block.
-bool suits_backward_by_cell(const Problem& problem);
 void backward_by_cell(const Problem& problem, const Backward& backward, const Call& call);
 
 // Few queries. Writes all of `backward.value` with no atomics, repeatably if the call asks for that.
-bool suits_value_gradient_by_owner(const Problem& problem, const Call& call);
 void value_gradient_by_owner(const Problem& problem, const Backward& backward, const Call& call);
 
 // Any call. Writes all of `backward.value` repeatably, through a sort of the samples. Reserves its own workspace.

@@ -6,19 +6,14 @@
 #include <cub/block/block_scan.cuh>
 
 #include "deform_attn/backward.cuh"
-#include "deform_attn/plan.h"
 
 namespace fatops::detail::deform_attn {
 namespace {
 
-constexpr int kThreads = 512;
-constexpr int kSamplesPerThread = 4;
+using namespace by_cell;
+
 constexpr int kSamples = kThreads * kSamplesPerThread;
 constexpr int kChannels = kBackwardLaneChannels;
-
-// Cells are sorted by their position modulo this window. Cells that collide only cost more atomics.
-constexpr int kWindowColumns = 64;
-constexpr int kWindowRows = 32;
 constexpr int kBucketsPerThread = kWindowColumns * kWindowRows / kThreads;
 
 using Scan = CUB_NS_QUALIFIER::BlockScan<uint32_t, kThreads, CUB_NS_QUALIFIER::BLOCK_SCAN_WARP_SCANS>;
@@ -26,8 +21,8 @@ using Scan = CUB_NS_QUALIFIER::BlockScan<uint32_t, kThreads, CUB_NS_QUALIFIER::B
 struct alignas(16) Record {
   int top_left;
   float a;
-  float b;
-  float weight;
+  float upper;  // The weight times the share of each row.
+  float lower;
 };
 
 struct Shared {
@@ -49,6 +44,7 @@ __device__ int scan_buckets(Shared& shared) {
   uint32_t before = 0;
   uint32_t total = 0;
   Scan(shared.scan).ExclusiveSum(first_pair + (counts.y & 0xffff) + (counts.y >> 16), before, total);
+  // Times 0x10001 puts a number in both halves of a word. The high half's bucket also follows the low half's.
   words = make_uint2(before * 0x10001 + (counts.x << 16), (before + first_pair) * 0x10001 + (counts.y << 16));
   return static_cast<int>(total);
 }
@@ -77,9 +73,9 @@ class CellWalker {
     if (record.top_left != top_left_ || (tag & 15) != corners_) enter(record.top_left, tag & 15);
     float grad[kChannels];
     widen_pack(packed, grad);
-    const float lower = record.weight * record.b;
-    const float upper = record.weight - lower;
-    const float shares[4] = {upper - upper * record.a, upper * record.a, lower - lower * record.a, lower * record.a};
+    const float left = 1 - record.a;
+    const float shares[4] = {record.upper * left, record.upper * record.a, record.lower * left,
+                             record.lower * record.a};
 #pragma unroll
     for (int channel = 0; channel < kChannels; ++channel) {
       const float added = kStrided ? widen(row[channel * stride_ - lane_ * (kChannels - 1)]) : grad[channel];
@@ -116,6 +112,7 @@ class CellWalker {
       const T* pixel = pixels_.at(top_left + corner / 2 * width_ + corner % 2);
       loaded[corner] = (corners >> corner & 1) != 0 ? Pack<T, kChannels>::load_constant(pixel) : Pack<T, kChannels>{};
     }
+    // The new left column, corners 0 and 2, must be the old right one, corners 1 and 3.
     const bool adjacent = top_left == top_left_ + 1 && (corners & 5) == (corners_ >> 1 & 5);
 #pragma unroll
     for (int corner = 0; corner < 4; ++corner) flush(corner, corner % 2 == 0 || !adjacent);
@@ -163,16 +160,17 @@ struct Run {
 };
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     by_cell_kernel(const FATOPS_GRID_CONSTANT Problem problem, const FATOPS_GRID_CONSTANT Backward backward,
                    int runs_per_level, int group_bits) {
   __shared__ Shared shared;
   const Run run(problem, runs_per_level);
   const unsigned points = problem.levels[run.level].points;
   const unsigned level_samples = points * problem.queries;
-  if (run.first >= level_samples) return;
   reinterpret_cast<uint2*>(shared.buckets)[threadIdx.x] = make_uint2(0, 0);
   shared.table.load(problem);
+  if (shared.table.wrong) return backward.fail();
+  if (run.first >= level_samples) return;
   const Level& level = shared.table.levels[run.level];
   const auto sample_index = [&](int slot) { return run.first + slot * kThreads + threadIdx.x; };
   const auto id_of = [&](int slot, int query) {
@@ -191,7 +189,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     const SampleId id = id_of(slot, query);
     const float weight = problem.weight(id, backward.softmax<float>(problem, id));
     const Cell<float> cell = problem.cell<float>(id, level);
-    records[slot] = {cell.top_left, cell.a, cell.b, weight};
+    records[slot] = {cell.top_left, cell.a, weight * (1 - cell.b), weight * cell.b};
     tags[slot] = query << 4 | (sample_index(slot) < level_samples ? cell.corners : 0);
     buckets[slot] = ((cell.row + 1) & (kWindowRows - 1)) * kWindowColumns + ((cell.column + 1) & (kWindowColumns - 1));
     const int shift = buckets[slot] % 2 * 16;
@@ -221,6 +219,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int stretch = ceil_div(live, kThreads >> group_bits) | 1;  // Odd, so that a warp's groups read different banks.
   const int begin = (block_thread() >> group_bits) * stretch;
   CellWalker<T> walker(problem, backward, run.image, run.head, level.width, lane);
+  // The mainloop.
 #pragma unroll 1
   for (int position = begin; position < begin + stretch; ++position) {
     float dots[4] = {};
@@ -249,15 +248,8 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 }  // namespace
 
-bool suits_backward_by_cell(const Problem& problem) {
-  return !kByCellVariant.is_skipped() && problem.dtype != DType::f64 && problem.channels % kChannels == 0 &&
-         problem.channels <= kWarpSize * kChannels &&
-         int64_t{problem.queries} * most_points_of_a_level(problem) <= INT32_MAX;
-}
-
 void backward_by_cell(const Problem& problem, const Backward& backward, const Call& call) {
-  const auto runs_per_level =
-      static_cast<int>(ceil_div(int64_t{problem.queries} * most_points_of_a_level(problem), kSamples));
+  const auto runs_per_level = static_cast<int>(ceil_div(most_level_samples(problem), kSamples));
   const int64_t blocks = problem.batch * problem.heads * runs_per_level * problem.level_count;
   with_single_precision_type(problem.dtype, [&](auto type) {
     launch(call, by_cell_kernel<typename decltype(type)::Type>, {blocks, kThreads}, problem, backward, runs_per_level,

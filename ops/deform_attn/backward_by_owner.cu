@@ -5,37 +5,26 @@
 // It has a multiprocessor to itself, whose L1 cache then holds that head's `grad_output`.
 #include "core/cuda/divisor.cuh"
 #include "deform_attn/backward.cuh"
-#include "deform_attn/plan.h"
 
 namespace fatops::detail::deform_attn {
 namespace {
 
-constexpr int kThreads = 1024;
+using namespace by_owner;
+
 constexpr int kChannels = kBackwardLaneChannels;
-constexpr int kMaxPixels = 4096;  // At a time.
-constexpr int kInFlight = 4;
-constexpr int kPixelWork = 4;  // What writing a pixel costs, in corners summed.
 
 // A link is an entry, 4 * sample + corner, or the end of a list, which names that list.
 constexpr unsigned kEnd = 0x8000;
 constexpr unsigned kUnused = 0xffff;
-constexpr int kMaxLevelSamples = kEnd / 4;
 
 struct alignas(8) Entry {
   float share;
   uint16_t link;
   uint16_t query;
 };
+static_assert(sizeof(Entry) == kOwnerEntryBytes && kMostOwnerEntries <= kEnd);
 
-int64_t level_samples(const Problem& problem) { return int64_t{problem.queries} * most_points_of_a_level(problem); }
-
-// Each pixel's first link, the entries, and for ordered lists a second link for each entry.
-int64_t shared_bytes(const Problem& problem, bool ordered) {
-  return kMaxPixels * int64_t{sizeof(uint32_t)} +
-         4 * level_samples(problem) * (int64_t{sizeof(Entry)} + (ordered ? 2 : 0));
-}
-
-struct Plan {
+struct Params {
   Divisor ranges;  // Of a plane.
   Divisor heads;
   float work_per_range;
@@ -45,16 +34,16 @@ struct Plan {
 };
 
 // The pixel at which a range begins. Coarse levels have more corners for each pixel, so shorter ranges.
-__device__ int first_pixel(const Problem& problem, const LevelTable& table, const Plan& plan, int range) {
-  if (range == plan.ranges.value()) return problem.pixels;
-  if (!table.regular) return min(ceil_div(problem.pixels, plan.ranges.value()) * range, problem.pixels);
-  float work = static_cast<float>(range) * plan.work_per_range;
+__device__ int first_pixel(const Problem& problem, const LevelTable& table, const Params& params, int range) {
+  if (range == params.ranges.value()) return problem.pixels;
+  if (!table.regular) return min(ceil_div(problem.pixels, params.ranges.value()) * range, problem.pixels);
+  float work = static_cast<float>(range) * params.work_per_range;
 #pragma unroll 1
   for (int index = 0; index < problem.level_count; ++index) {
     const Level level = table.levels[index];
     const int pixels = level.height * level.width;
     const float level_work =
-        kPixelWork * static_cast<float>(pixels) + static_cast<float>(4 * problem.queries * level.points);
+        kWorkOfAPixel * static_cast<float>(pixels) + static_cast<float>(4 * problem.queries * level.points);
     if (work < level_work)
       return level.start + min(static_cast<int>(work / level_work * static_cast<float>(pixels)), pixels);
     work -= level_work;
@@ -65,11 +54,11 @@ __device__ int first_pixel(const Problem& problem, const LevelTable& table, cons
 // A run of one head's pixels, all of which lie in the same levels.
 class Owner {
  public:
-  __device__ Owner(const Problem& problem, const Backward& backward, const Plan& plan, int image, int head, int begin,
-                   int size)
+  __device__ Owner(const Problem& problem, const Backward& backward, const Params& params, int image, int head,
+                   int begin, int size)
       : problem_(problem),
         backward_(backward),
-        plan_(plan),
+        params_(params),
         heads_(dynamic_shared<uint32_t>()),
         entries_(reinterpret_cast<Entry*>(heads_ + kMaxPixels)),
         image_(image),
@@ -132,7 +121,7 @@ class Owner {
 
   // Puts every list in the order of its samples. Each entry looks through its own list for the one that follows it.
   __device__ void order_lists(int entries) const {
-    auto* next_links = reinterpret_cast<uint16_t*>(entries_ + plan_.entries);
+    auto* next_links = reinterpret_cast<uint16_t*>(entries_ + params_.entries);
     auto* halves = reinterpret_cast<uint16_t (*)[2]>(heads_);  // The old first link, and the new.
 #pragma unroll 1
     for (int entry = block_thread(); entry < entries; entry += kThreads) {
@@ -161,7 +150,7 @@ class Owner {
   // Levels that overlap take a pass each, whose partial sums wait in fp32 in `backward.sums`.
   template <typename T>
   __device__ void sum_lists(bool first_pass, bool last_pass) const {
-    const int lanes = 1 << plan_.group_bits;
+    const int lanes = 1 << params_.group_bits;
 #pragma unroll 1
     for (int channel = (block_thread() & (lanes - 1)) * kChannels; channel < problem_.channels;
          channel += lanes * kChannels) {
@@ -170,20 +159,21 @@ class Owner {
       const Pixels results(problem_, static_cast<T*>(backward_.value), image_, head_, channel);
       const Pixels partials(problem_, static_cast<float*>(backward_.sums), image_, head_, channel);
 #pragma unroll 1
-      for (int pixel = block_thread() >> plan_.group_bits; pixel < size_; pixel += kThreads >> plan_.group_bits) {
-        float sums[kChannels] = {};
-        if (!first_pass) widen_pack(Pack<float, kChannels>::load(partials.at(begin_ + pixel)), sums);
+      for (int pixel = block_thread() >> params_.group_bits; pixel < size_; pixel += kThreads >> params_.group_bits) {
+        float accumulators[kChannels] = {};
+        if (!first_pass) widen_pack(Pack<float, kChannels>::load(partials.at(begin_ + pixel)), accumulators);
         if (part_bits_ == 0) {
-          for (unsigned link = heads_[pixel]; link < kEnd;) link = add_entries(link, grads, results.pitch_bytes, sums);
+          for (unsigned link = heads_[pixel]; link < kEnd;)
+            link = add_entries(link, grads, results.pitch_bytes, accumulators);
         } else {
           // A list's end names it. The pixel's next list follows in the same loop, so that a warp's groups stay
           // together.
           const unsigned last = kEnd | (((pixel + 1) << part_bits_) - 1);
           for (unsigned link = heads_[pixel << part_bits_]; link != last;)
-            link = link < kEnd ? add_entries(link, grads, results.pitch_bytes, sums) : heads_[link - kEnd + 1];
+            link = link < kEnd ? add_entries(link, grads, results.pitch_bytes, accumulators) : heads_[link - kEnd + 1];
         }
-        last_pass ? store_narrowed(results.at(begin_ + pixel), sums)
-                  : store_narrowed(partials.at(begin_ + pixel), sums);
+        last_pass ? store_narrowed(results.at(begin_ + pixel), accumulators)
+                  : store_narrowed(partials.at(begin_ + pixel), accumulators);
       }
     }
   }
@@ -199,7 +189,7 @@ class Owner {
       const bool owned = cell.has(corner) && within(pixel, size_);
       const int part = query & ((1 << part_bits_) - 1);
       const unsigned link = owned ? atomicExch(&heads_[pixel << part_bits_ | part], 4 * sample + corner) : kUnused;
-      if (owned || plan_.ordered) {
+      if (owned || params_.ordered) {
         entries_[4 * sample + corner] = {weight * cell.share(corner), static_cast<uint16_t>(link),
                                          static_cast<uint16_t>(query)};
       }
@@ -209,7 +199,7 @@ class Owner {
   // Adds the next one or two entries of a list, with their loads in flight together, and returns the link after them.
   template <typename T>
   __device__ __forceinline__ unsigned add_entries(unsigned link, const T* grads, int pitch_bytes,
-                                                  float (&sums)[kChannels]) const {
+                                                  float (&accumulators)[kChannels]) const {
     const auto first = bit_cast<Entry>(*reinterpret_cast<const uint2*>(entries_ + link));
     const bool two = first.link < kEnd;
     const auto second = bit_cast<Entry>(*reinterpret_cast<const uint2*>(entries_ + (two ? first.link : link)));
@@ -218,15 +208,15 @@ class Owner {
     load_widened(row_at(grads, second.query, pitch_bytes), rows[1]);
 #pragma unroll
     for (int channel = 0; channel < kChannels; ++channel) {
-      sums[channel] += first.share * rows[0][channel];
-      if (two) sums[channel] += second.share * rows[1][channel];
+      accumulators[channel] += first.share * rows[0][channel];
+      if (two) accumulators[channel] += second.share * rows[1][channel];
     }
     return second.link;
   }
 
   const Problem& problem_;
   const Backward& backward_;
-  const Plan& plan_;
+  const Params& params_;
   uint32_t* heads_;
   Entry* entries_;
   int image_;
@@ -239,13 +229,14 @@ class Owner {
 template <typename T>
 __global__ void __launch_bounds__(kThreads, 1)
     by_owner_kernel(const FATOPS_GRID_CONSTANT Problem problem, const FATOPS_GRID_CONSTANT Backward backward,
-                    const Plan plan) {
+                    const Params params) {
   __shared__ LevelTable table;
   auto image = static_cast<int>(blockIdx.x);
-  const int range = plan.ranges.split(image);
-  const int head = plan.heads.split(image);
+  const int range = params.ranges.split(image);
+  const int head = params.heads.split(image);
   table.load(problem);
-  const int bound = first_pixel(problem, table, plan, range + warp_lane() % 2);
+  if (table.wrong) return backward.fail();
+  const int bound = first_pixel(problem, table, params, range + warp_lane() % 2);
   const int range_end = __shfl_sync(kWholeWarp, bound, 1);
 
   const Level own_level = table.levels[warp_lane()];
@@ -257,15 +248,15 @@ __global__ void __launch_bounds__(kThreads, 1)
     for (int distance = kWarpSize / 2; distance > 0; distance /= 2)
       end = min(end, __shfl_xor_sync(kWholeWarp, end, distance));
     unsigned levels = __ballot_sync(kWholeWarp, own_level.start <= begin && begin < own_end && own_level.points > 0);
-    Owner owner(problem, backward, plan, image, head, begin, end - begin);
+    Owner owner(problem, backward, params, image, head, begin, end - begin);
     for (bool first_pass = true; first_pass || levels != 0; first_pass = false) {
       const int index = max(__ffs(static_cast<int>(levels)) - 1, 0);
       const Level level = table.levels[index];
-      if (plan.ordered && levels != 0) owner.split_lists(problem.queries * level.points, level.height * level.width);
+      if (params.ordered && levels != 0) owner.split_lists(problem.queries * level.points, level.height * level.width);
       owner.clear();
       if (levels != 0) {
         problem.has_plain_samples() ? owner.link<true>(index, level) : owner.link<false>(index, level);
-        if (plan.ordered) owner.order_lists(4 * problem.queries * level.points);
+        if (params.ordered) owner.order_lists(4 * problem.queries * level.points);
         levels &= levels - 1;
       }
       owner.sum_lists<T>(first_pass, levels == 0);
@@ -274,46 +265,23 @@ __global__ void __launch_bounds__(kThreads, 1)
   pdl_wait();
 }
 
-// The number of ranges for each plane that ends soonest, given that every range reads all of a level's samples.
-int64_t ranges_for(int64_t planes, double work, double work_to_start, const Gpu& gpu) {
-  int64_t best = 1;
-  const auto time = [&](int64_t ranges) {
-    return static_cast<double>(ceil_div(planes * ranges, gpu.multiprocessors)) *
-           (work / static_cast<double>(ranges) + work_to_start);
-  };
-  for (int64_t waves = 1; waves <= 4; ++waves) {
-    const int64_t ranges = waves * gpu.multiprocessors / planes;
-    if (ranges > 0 && time(ranges) < time(best)) best = ranges;
-  }
-  return best;
-}
-
 }  // namespace
 
-bool suits_value_gradient_by_owner(const Problem& problem, const Call& call) {
-  return !kByOwnerVariant.is_skipped() && problem.dtype != DType::f64 && problem.channels % kChannels == 0 &&
-         level_samples(problem) <= kMaxLevelSamples &&
-         shared_bytes(problem, call.deterministic()) + int64_t{sizeof(LevelTable)} <= call.gpu().shared_bytes_per_block;
-}
-
 void value_gradient_by_owner(const Problem& problem, const Backward& backward, const Call& call) {
-  constexpr double kWorkToLaunch = 2000;
   const int64_t planes = problem.batch * problem.heads;
   if (planes == 0) return;
-  const double work = static_cast<double>(kPixelWork) * problem.pixels + 4.0 * problem.queries * problem.points;
-  const int64_t ranges =
-      ranges_for(planes, work, kWorkToLaunch + static_cast<double>(level_samples(problem)), call.gpu());
-  const Plan plan{Divisor(ranges),
-                  Divisor(problem.heads),
-                  static_cast<float>(work / static_cast<double>(ranges)),
-                  static_cast<int>(4 * level_samples(problem)),
-                  group_bits_for(problem.channels, kChannels),
-                  call.deterministic()};
+  const OwnerPlan owners = plan_owners(problem, call.deterministic(), call.gpu());
+  const Params params{Divisor(owners.ranges),
+                      Divisor(problem.heads),
+                      static_cast<float>(owners.work_per_range),
+                      static_cast<int>(4 * most_level_samples(problem)),
+                      group_bits_for(problem.channels, kChannels),
+                      call.deterministic()};
   with_single_precision_type(problem.dtype, [&](auto type) {
-    const Grid grid{planes * ranges, kThreads, static_cast<size_t>(shared_bytes(problem, plan.ordered))};
+    const Grid grid{planes * owners.ranges, kThreads, static_cast<size_t>(owners.shared_bytes)};
     // It needs nothing of the samples' gradients, whose kernel is then the one before it.
     launch(call, by_owner_kernel<typename decltype(type)::Type>, grid.with_pdl(backward.wants_samples()), problem,
-           backward, plan);
+           backward, params);
   });
 }
 

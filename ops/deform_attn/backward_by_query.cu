@@ -4,7 +4,7 @@
 namespace fatops::detail::deform_attn {
 namespace {
 
-constexpr int kInFlight = 2;
+using by_query::kInFlight;
 
 template <typename Real>
 struct WarpState {
@@ -62,6 +62,7 @@ __global__ void __launch_bounds__(ItemGrid::kMaxThreads, ItemGrid::kBlocksPerSm<
   const int lane = warp_lane() & (item_lanes - 1);
   const int first_entry = state.located.first_entry(grid.item_bits);
   table.load(problem);
+  if (table.wrong) return backward.fail();
 
 #pragma unroll 1
   for (int round = 0; round < grid.rounds; ++round) {

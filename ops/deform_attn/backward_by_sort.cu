@@ -9,11 +9,7 @@
 namespace fatops::detail::deform_attn {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kGatherThreads = 512;  // A patch of 4 x 4 pixels, which share most of their samples.
-// Heads are sorted a few at a time, which bounds the workspace and keeps keys and indices within 31 bits.
-constexpr int64_t kItemsPerPass = int64_t{1} << 23;
-constexpr int kInFlight = 4;
+using namespace by_sort;
 
 template <typename Real>
 struct Records {
@@ -133,7 +129,7 @@ class PixelLists {
 // Adds a warp's worth of records, one from each lane. Each group of lanes takes every so-manyth.
 template <typename T, int N>
 __device__ __forceinline__ void add_records(const T* grads, int pitch_bytes, int query, Accumulator<T> share, int count,
-                                            int group_bits, Accumulator<T> (&sums)[N]) {
+                                            int group_bits, Accumulator<T> (&accumulators)[N]) {
   const int groups = kWarpSize >> group_bits;
 #pragma unroll 1
   for (int first = 0; first < count; first += kInFlight * groups) {
@@ -149,19 +145,20 @@ __device__ __forceinline__ void add_records(const T* grads, int pitch_bytes, int
       Accumulator<T> grad[N];
       widen_pack(rows[step], grad);
 #pragma unroll
-      for (int part = 0; part < N; ++part) sums[part] += weight * grad[part];
+      for (int part = 0; part < N; ++part) accumulators[part] += weight * grad[part];
     }
   }
 }
 
 // A warp takes a pixel, and its groups' sums are added in a fixed order.
 template <typename T, int N>
-__global__ void __launch_bounds__(kGatherThreads, 2)
+__global__ void __launch_bounds__(kGatherThreads, kGatherBlocksPerSm)
     gather_kernel(const FATOPS_GRID_CONSTANT Problem problem, const Backward backward, const Pass pass,
                   Records<Accumulator<T>> records, const int32_t* starts, int group_bits) {
   using Real = Accumulator<T>;
   __shared__ LevelTable table;
   table.load(problem);
+  if (table.wrong) return backward.fail();
   // Coarse levels come last and have the longest lists, so their pixels start first.
   int plane = static_cast<int>(blockIdx.x);
   const int position = problem.pixels - 1 - pass.patches.split(plane) * (kGatherThreads / kWarpSize) - block_warp();
@@ -178,7 +175,7 @@ __global__ void __launch_bounds__(kGatherThreads, 2)
     const int channel = first_channel + (warp_lane() & (lanes - 1)) * N;
     const T* grads = static_cast<const T*>(backward.grad_output) + problem.item(first) * problem.channels +
                      min(channel, problem.channels - N);
-    Real sums[N] = {};
+    Real accumulators[N] = {};
 #pragma unroll 1
     for (unsigned rest = levels; rest != 0; rest &= rest - 1) {
       const int level = __ffs(static_cast<int>(rest)) - 1;
@@ -191,13 +188,14 @@ __global__ void __launch_bounds__(kGatherThreads, 2)
         const Real share = __ldg(records.shares + int64_t{which} * pass.samples + record);
         const bool counts = done + warp_lane() < lists.size() && source.y == level && !(share == 0 && signbit(share));
         add_records(grads, problem.pixel_pitch() * int{sizeof(T)}, counts ? source.x : -1, counts ? share : 0,
-                    min(lists.size() - done, kWarpSize), group_bits, sums);
+                    min(lists.size() - done, kWarpSize), group_bits, accumulators);
       }
     }
-    sum_over_groups(sums, lanes, kWarpSize);
+    sum_over_groups(accumulators, lanes, kWarpSize);
     if (warp_lane() < lanes && channel < problem.channels) {
       store_narrowed(
-          Pixels(problem, static_cast<T*>(backward.value), pass.image_of(plane), first.head, channel).at(pixel), sums);
+          Pixels(problem, static_cast<T*>(backward.value), pass.image_of(plane), first.head, channel).at(pixel),
+          accumulators);
     }
   }
 }

@@ -1,8 +1,8 @@
-// Chooses the backward kernels, and runs the small ones that the fused form needs before and after them.
+// Runs the chosen backward kernels, and the small ones that the fused form needs before and after them.
 #include <optional>
 
 #include "core/copy.h"
-#include "deform_attn/usual_heads.cuh"
+#include "deform_attn/head_dim_32.cuh"
 
 namespace fatops::detail::deform_attn {
 namespace {
@@ -41,48 +41,51 @@ __global__ void zero_kernel(uint32_t* words, int64_t count) {
   }
 }
 
-enum class Method : int { no_value, by_query, by_cell, by_owner, by_sort };
-constexpr const char* kMethodNames[] = {"samples only", "atomics by query", "atomics by cell", "owner writes",
-                                        "sorted"};
+static_assert(by_query::kFirstArchToBeatOwners >= kVectorAtomicsArch);
 
-// With this little to zero and to add, one pass over the samples is quicker than the owners' two.
-bool is_quicker_by_query(const Problem& problem, const Call& call) {
-  return problem.dtype == DType::f32 && !call.deterministic() && call.gpu().image.arch >= kVectorAtomicsArch &&
-         problem.batch * problem.pixels * problem.pixel_pitch() <= 3 << 20 &&
-         problem.items() * problem.points <= (5 << 18) / greater(problem.channels, 1);
-}
+// By `ValueGradient`.
+constexpr const char* kNames[] = {"samples only", "atomics by query", "atomics by cell", "owner writes", "sorted"};
 
-Method choose_method(const Problem& problem, const Gradients& gradients, const Call& call) {
-  if (gradients.value == nullptr) return Method::no_value;
-  if (problem.queries == 0 || problem.points == 0) return Method::by_query;
-  if (suits_value_gradient_by_owner(problem, call))
-    return is_quicker_by_query(problem, call) ? Method::by_query : Method::by_owner;
-  if (call.deterministic()) return Method::by_sort;
-  return suits_backward_by_cell(problem) ? Method::by_cell : Method::by_query;
+void list_results(const Problem& problem, bool atomic, Backward& backward) {
+  const int64_t samples = problem.items() * problem.points,
+                values = problem.batch * problem.pixels * problem.pixel_pitch();
+  const DType real = accumulator_dtype(problem.dtype);
+  const auto result = [](const AnyFloats& array, int64_t count) {
+    return Backward::Result{array.data, array ? count * size_of(array.dtype) : 0};
+  };
+  backward.results[0] =
+      result(atomic ? AnyFloats{backward.sums, real} : AnyFloats{backward.value, problem.dtype}, values);
+  backward.results[1] = result(backward.locations, 2 * samples);
+  backward.results[2] = result(backward.weights, samples);
+  backward.results[3] = result({backward.raw_locations, real}, 2 * samples);
 }
 
 template <typename Real>
 void run_backward(const Problem& problem, const Gradients& gradients, Call& call) {
-  const Method method = choose_method(problem, gradients, call);
-  const bool atomic = method == Method::by_query || method == Method::by_cell;
+  const ValueGradient method = gradients.value == nullptr
+                                   ? ValueGradient::none
+                                   : choose_value_gradient(problem, call.deterministic(), call.gpu(), call.refusals());
+  const bool atomic = method == ValueGradient::by_query || method == ValueGradient::by_cell;
   const bool widened = size_of(problem.dtype) != sizeof(Real);
   const int64_t value_count = problem.batch * problem.pixels * problem.pixel_pitch();
-  Backward backward{gradients, nullptr, gradients.value};
+  Backward backward{gradients, nullptr, gradients.value, {}};
   if (problem.references) {
     // A 16-bit gradient's own memory is idle until the sums are rounded into it.
     const bool has_room = widened && atomic && problem.items() * int64_t{sizeof(Softmax<Real>)} <= 2 * value_count;
     backward.softmaxes = has_room ? gradients.value : call.scratch<Softmax<Real>>(problem.items());
   }
-  if (widened && (atomic || method == Method::by_owner)) backward.sums = call.scratch<Real>(value_count);
+  if (widened && (atomic || method == ValueGradient::by_owner)) backward.sums = call.scratch<Real>(value_count);
   std::optional<ValueGradientBySort> sorted;
-  if (method == Method::by_sort) sorted.emplace(problem, call);
-  if (!call.start(kMethodNames[static_cast<int>(method)])) return;
+  if (method == ValueGradient::by_sort) sorted.emplace(problem, call);
+  const bool has_head_dim_32 = !atomic && gradients.wants_samples() && takes_head_dim_32(problem, call.refusals());
+  if (!call.start(kNames[static_cast<int>(method)])) return;
+  list_results(problem, atomic, backward);
 
   if (problem.references) {
     launch(call, softmax_kernel<Real>, grid_for(problem.items() * kSoftmaxLanes, kThreads), problem, backward);
   }
   if (atomic) {
-    if (method == Method::by_cell) {
+    if (method == ValueGradient::by_cell) {
       fill_bytes(call, backward.sums, 0, value_count * sizeof(Real));
       backward_by_cell(problem, backward, call);
     } else {
@@ -95,9 +98,11 @@ void run_backward(const Problem& problem, const Gradients& gradients, Call& call
                     dense_view(backward.value, problem.dtype, Device::cuda(), {value_count}), call);
     }
   } else {
-    const auto sample_gradients = has_usual_heads(problem) ? sample_gradients_usual_heads : backward_by_query;
-    if (gradients.wants_samples()) sample_gradients(problem, {gradients, backward.softmaxes, nullptr}, call);
-    if (method == Method::by_owner) value_gradient_by_owner(problem, backward, call);
+    Backward samples_only = backward;
+    samples_only.sums = nullptr;
+    const auto sample_gradients = has_head_dim_32 ? sample_gradients_head_dim_32 : backward_by_query;
+    if (gradients.wants_samples()) sample_gradients(problem, samples_only, call);
+    if (method == ValueGradient::by_owner) value_gradient_by_owner(problem, backward, call);
     if (sorted) sorted->run(problem, backward, call);
   }
   if (gradients.references) {

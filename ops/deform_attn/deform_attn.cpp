@@ -33,26 +33,29 @@ void read_levels(const DeformAttnInputs& inputs, Problem& problem) {
   problem.device_shapes = device_table(shapes);
   problem.device_starts = device_table(starts);
   problem.running_starts = !starts.present();
+  problem.must_cover = problem.running_starts || inputs.levels_cover_value;
   const bool host_shapes = !shapes.device.is_cuda();
   const bool host_starts = starts.present() && !starts.device.is_cuda();
-  int64_t running = 0;
+  int64_t covered = 0;
   for (int index = 0; index < problem.level_count; ++index) {
     const int64_t height = host_shapes ? host_integer(shapes, index * shapes.strides[0]) : 0;
     const int64_t width = host_shapes ? host_integer(shapes, index * shapes.strides[0] + shapes.strides[1]) : 0;
-    const int64_t start = host_starts ? host_integer(starts, index * starts.strides[0]) : running;
+    const int64_t start = host_starts              ? host_integer(starts, index * starts.strides[0])
+                          : problem.running_starts ? covered
+                                                   : 0;
     if (!level_fits(height, width, start, problem.pixels)) {
       reject("spatial_shapes and level_starts must put every level inside value's ", problem.pixels,
              " pixels, got level ", index, " of ", height, " x ", width, " from pixel ", start);
     }
-    if (problem.running_starts) running += height * width;
+    covered += height * width;
     Level& level = problem.levels[index];
     level.height = static_cast<int>(height);
     level.width = height == 0 ? 0 : static_cast<int>(width);
     level.start = static_cast<int>(start);
   }
-  if (host_shapes && problem.running_starts && running != problem.pixels) {
-    reject("spatial_shapes must cover value's ", problem.pixels, " pixels when there are no level_starts, got ",
-           running);
+  if (host_shapes && problem.must_cover && covered != problem.pixels) {
+    reject("spatial_shapes must cover value's ", problem.pixels, " pixels",
+           problem.running_starts ? " when there are no level_starts" : "", ", got ", covered);
   }
 }
 

@@ -14,7 +14,7 @@ struct Form {
   static DeformAttnInputs inputs_of(const Arguments& call) {
     const View* arrays = call.input_views + kFirst;
     const View &shapes = arrays[kArrays], &starts = arrays[kArrays + 1];
-    const auto& [shapes_list, starts_list, points_per_level, discrete, box_scale] = call.attributes<5>();
+    const auto& [shapes_list, starts_list, points_per_level, discrete, box_scale, must_cover] = call.attributes<6>();
     return {arrays[0],
             shapes.present() ? shapes : shapes_list.rows(2),
             starts.present() ? starts : starts_list.list(),
@@ -23,7 +23,8 @@ struct Form {
             points_per_level.list(),
             Fused ? arrays[3] : View{},
             Fused ? box_scale.as<double>() : 0,
-            discrete.as<bool>()};
+            discrete.as<bool>(),
+            Fused && must_cover.as<bool>()};
   }
 
   static void infer(Arguments& call) {
@@ -57,7 +58,7 @@ Family describe_deform_attn() {
   const fatops_operand shapes = optional(table("spatial_shapes")), starts = optional(table("level_starts"));
   const std::vector attributes{integer_list("listed_spatial_shapes"), integer_list("listed_level_starts"),
                                integer_list("points_per_level"), boolean("discrete")};
-  const std::vector fused_attributes = joined(attributes, {real("box_scale", 0.5)});
+  const std::vector fused_attributes = joined(attributes, {real("box_scale", 0.5), boolean("levels_cover_value")});
   const fatops_operand value = floats("value"), locations = floats("locations"), weights = floats("weights"),
                        offsets = floats("offsets"), logits = floats("logits"), references = floats("reference_points"),
                        output = floats("output"), grad_output = floats("grad_output");

@@ -1,7 +1,7 @@
 // The forward pass is bound by the L1 cache: it gathers some twenty times the bytes that it must move. So each sample
 // is located once, by one lane, and each pixel is one 16-byte load per lane.
 #include "core/cuda/marker.cuh"
-#include "deform_attn/usual_heads.cuh"
+#include "deform_attn/head_dim_32.cuh"
 
 namespace fatops::detail {
 
@@ -10,13 +10,12 @@ template const void* marker_kernel<Operator::deform_attn>();
 namespace deform_attn {
 namespace {
 
-// Samples whose loads are issued before the first is used.
-constexpr int kInFlight = 2;
+using by_query::kInFlight;
 
 template <typename T, int N>
 __device__ __forceinline__ void add_samples(const LocatedSamples<Accumulator<T>>& located, int entry, int step,
                                             const Pixels<const T>& pixels, Pack<T, N> (&corners)[kInFlight][4],
-                                            Accumulator<T> (&sums)[N]) {
+                                            Accumulator<T> (&accumulators)[N]) {
   using Real = Accumulator<T>;
   Shares<Real> shares[kInFlight];
 #pragma unroll
@@ -26,7 +25,8 @@ __device__ __forceinline__ void add_samples(const LocatedSamples<Accumulator<T>>
   }
 #pragma unroll
   for (int sample = 0; sample < kInFlight; ++sample) {
-    add_corners(shares[sample].of, corners[sample], sums, [&](int corner) { return shares[sample].has(corner); });
+    add_corners(shares[sample].of, corners[sample], accumulators,
+                [&](int corner) { return shares[sample].has(corner); });
   }
 }
 
@@ -42,6 +42,7 @@ __global__ void __launch_bounds__(ItemGrid::kMaxThreads, ItemGrid::kBlocksPerSm<
   const int lane = warp_lane() & (item_lanes - 1);
   const int first_entry = located.first_entry(grid.item_bits);
   table.load(problem);
+  if (table.wrong) return fill_with_nan(output, problem.items() * problem.channels * int64_t{sizeof(T)});
 
 #pragma unroll 1
   for (int round = 0; round < grid.rounds; ++round) {
@@ -54,7 +55,7 @@ __global__ void __launch_bounds__(ItemGrid::kMaxThreads, ItemGrid::kBlocksPerSm<
       const int channel = first_channel + (lane & (group_lanes - 1)) * N;
       const Pixels pixels(problem, static_cast<const T*>(problem.value), item.image, item.first.head,
                           min(channel, problem.channels - N));
-      Real sums[N] = {};
+      Real accumulators[N] = {};
 #pragma unroll 1
       for (int first_point = 0; first_point < problem.points; first_point += item_lanes) {
         SampleId id = item.first;
@@ -71,12 +72,12 @@ __global__ void __launch_bounds__(ItemGrid::kMaxThreads, ItemGrid::kBlocksPerSm<
         Pack<T, N> corners[kInFlight][4] = {};
 #pragma unroll 1
         for (int sample = lane >> grid.group_bits; sample < count; sample += kInFlight * groups) {
-          add_samples(located, first_entry + sample, groups, pixels, corners, sums);
+          add_samples(located, first_entry + sample, groups, pixels, corners, accumulators);
         }
       }
-      sum_over_groups(sums, group_lanes, item_lanes);
+      sum_over_groups(accumulators, group_lanes, item_lanes);
       if (item.real && lane < group_lanes && channel < problem.channels) {
-        store_narrowed(output + problem.item(item.first) * problem.channels + channel, sums);
+        store_narrowed(output + problem.item(item.first) * problem.channels + channel, accumulators);
       }
     }
   }
@@ -85,8 +86,8 @@ __global__ void __launch_bounds__(ItemGrid::kMaxThreads, ItemGrid::kBlocksPerSm<
 }  // namespace
 
 void forward_cuda(const Problem& problem, void* output, Call& call) {
-  if (has_usual_heads(problem)) {
-    if (call.start("gather, 32 channels")) forward_usual_heads(problem, output, call);
+  if (takes_head_dim_32(problem, call.refusals())) {
+    if (call.start("gather, 32 channels")) forward_head_dim_32(problem, output, call);
     return;
   }
   with_lane_width<8>(problem, [&](auto type, auto width) {

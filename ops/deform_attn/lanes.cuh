@@ -3,6 +3,7 @@
 
 #include "core/cuda/packs.cuh"
 #include "deform_attn/levels.cuh"
+#include "deform_attn/tuning.h"
 
 namespace fatops::detail::deform_attn {
 
@@ -43,11 +44,12 @@ __device__ __forceinline__ Real sum_four_over_group(const Real (&values)[4], int
 
 // Adds up the same lane of each group within `all_lanes`.
 template <typename Real, int N>
-__device__ __forceinline__ void sum_over_groups(Real (&sums)[N], int group_lanes, int all_lanes) {
+__device__ __forceinline__ void sum_over_groups(Real (&accumulators)[N], int group_lanes, int all_lanes) {
 #pragma unroll 1
   for (int distance = group_lanes; distance < all_lanes; distance *= 2) {
 #pragma unroll
-    for (int index = 0; index < N; ++index) sums[index] += __shfl_xor_sync(kWholeWarp, sums[index], distance);
+    for (int index = 0; index < N; ++index)
+      accumulators[index] += __shfl_xor_sync(kWholeWarp, accumulators[index], distance);
   }
 }
 
@@ -80,10 +82,9 @@ struct ItemGrid {
   int threads;
   int blocks_per_plane;
 
-  // Two such blocks leave a thread 80 registers, which hold eight 16-byte loads in flight without spilling.
-  static constexpr int kMaxThreads = 384;
+  static constexpr int kMaxThreads = by_query::kMaxThreads;
   template <typename T>
-  static constexpr int kBlocksPerSm = sizeof(T) == 8 ? 1 : 2;
+  static constexpr int kBlocksPerSm = sizeof(T) == 8 ? 1 : by_query::kBlocksPerSm;
 
   ItemGrid(const Problem& problem, int channels_per_lane, const Gpu& gpu)
       : group_bits(group_bits_for(problem.channels, channels_per_lane)), item_bits(group_bits), head_bits(0) {
@@ -94,8 +95,8 @@ struct ItemGrid {
       ++head_bits;
     }
     const int64_t waves = (problem.items() << item_bits) / resident_threads;
-    threads = waves >= 4 ? kMaxThreads : 128;
-    rounds = waves >= 8 ? 2 : 1;
+    threads = waves >= by_query::kWavesForLargeBlocks ? kMaxThreads : by_query::kSmallThreads;
+    rounds = waves >= by_query::kWavesForTwoRounds ? 2 : 1;
     blocks_per_plane = static_cast<int>(ceil_div(int64_t{problem.queries} << head_bits, rounds * threads >> item_bits));
   }
 
@@ -143,14 +144,14 @@ struct alignas(16) Shares {
 
 template <typename T, int N, typename Counts>
 __device__ __forceinline__ void add_corners(const Accumulator<T> (&shares)[4], const Pack<T, N> (&corners)[4],
-                                            Accumulator<T> (&sums)[N], const Counts& counts) {
+                                            Accumulator<T> (&accumulators)[N], const Counts& counts) {
 #pragma unroll
   for (int corner = 0; corner < 4; ++corner) {
     Accumulator<T> values[N];
     widen_pack(corners[corner], values);
 #pragma unroll
     for (int channel = 0; channel < N; ++channel) {
-      if (counts(corner)) sums[channel] += shares[corner] * values[channel];
+      if (counts(corner)) accumulators[channel] += shares[corner] * values[channel];
     }
   }
 }

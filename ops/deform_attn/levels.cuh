@@ -1,13 +1,13 @@
 // The level table inside a kernel, and the order in which kernels visit queries.
 #pragma once
 
-#include "core/cuda/launch.cuh"
-#include "deform_attn/problem.h"
+#include "core/cuda/packs.cuh"
+#include "deform_attn/plan.h"
 
 namespace fatops::detail::deform_attn {
 
-// Reads device tables where there are any. A level that they put outside `value` comes back empty.
-__device__ inline Level read_level(const Problem& problem, int index) {
+// Reads device tables where there are any. A level that they put outside `value` comes back empty, and clears `fits`.
+__device__ inline Level read_level(const Problem& problem, int index, bool& fits) {
   const Level& host = problem.levels[index];
   const DeviceTable& shapes = problem.device_shapes;
   const int64_t height = shapes.data != nullptr ? shapes.at(index, 0) : host.height;
@@ -19,10 +19,16 @@ __device__ inline Level read_level(const Problem& problem, int index) {
       start += static_cast<uint64_t>(shapes.at(before, 0)) * static_cast<uint64_t>(shapes.at(before, 1));
     }
   }
-  if (height == 0 || !level_fits(height, width, static_cast<int64_t>(start), problem.pixels)) {
-    return {0, 0, 0, host.points};
-  }
+  fits = level_fits(height, width, static_cast<int64_t>(start), problem.pixels);
+  if (height == 0 || !fits) return {0, 0, 0, host.points};
   return {static_cast<int>(height), static_cast<int>(width), static_cast<int>(start), host.points};
+}
+
+// The answer to a wrong table, which a kernel cannot refuse. For the whole grid. All ones are NaN in every dtype.
+__device__ __forceinline__ void fill_with_nan(void* results, int64_t bytes) {
+#pragma unroll 1
+  for (int64_t index = global_thread(); index < bytes / 2; index += int64_t{gridDim.x} * block_size())
+    static_cast<uint16_t*>(results)[index] = 0xffff;
 }
 
 // Lives in shared memory.
@@ -30,19 +36,31 @@ struct LevelTable {
   Level levels[kMaxLevels];
   // Whether the levels lie end to end and fill `value`, as they do in every model.
   bool regular;
+  // Whether the front would have refused these tables on the host.
+  bool wrong;
 
   // For the whole block; it ends in a barrier.
   __device__ void load(const Problem& problem) {
     const int index = block_thread();
     if (index < kWarpSize) {
-      const Level level = index < problem.level_count ? read_level(problem, index) : Level{};
+      bool fits = true;
+      const Level level = index < problem.level_count ? read_level(problem, index, fits) : Level{};
       levels[index] = level;
       const int end = level.start + level.height * level.width;
       const int previous_end = __shfl_up_sync(kWholeWarp, end, 1);
       const bool follows = level.start == (index == 0 ? 0 : previous_end) && level.width > 0 &&
                            (index < problem.level_count - 1 || end == problem.pixels);
-      const bool all_follow = __all_sync(kWholeWarp, follows || index >= problem.level_count) != 0;
-      if (index == 0) regular = all_follow && problem.level_count > 0;
+      const bool all_follow =
+          __all_sync(kWholeWarp, follows || index >= problem.level_count) != 0 && problem.level_count > 0;
+      bool is_wrong = false;
+      if (!all_follow) {
+        const auto covered = sum_over_lanes<int64_t>(end - level.start);
+        is_wrong = __all_sync(kWholeWarp, fits) == 0 || (problem.must_cover && covered != problem.pixels);
+      }
+      if (index == 0) {
+        regular = all_follow;
+        wrong = is_wrong;
+      }
     }
     __syncthreads();
   }
@@ -69,5 +87,6 @@ struct LevelTable {
     return static_cast<int>(level.start + (first_row + in_band - column * rows) * level.width + column);
   }
 };
+static_assert(sizeof(LevelTable) == kLevelTableBytes);
 
 }  // namespace fatops::detail::deform_attn

@@ -96,6 +96,7 @@ struct Problem {
   DeviceTable device_shapes;
   DeviceTable device_starts;
   bool running_starts;
+  bool must_cover;  // The levels' pixels must add up to `pixels`.
   Level levels[kMaxLevels];
   int first_points[kMaxLevels + 1];
   // Where all levels have the same few points, this divides by their number. Otherwise 0.
@@ -231,11 +232,13 @@ struct Gradients {
 
   FATOPS_INLINE bool wants_samples() const { return locations || weights || references; }
 
-  // `dots` holds dot(grad_output, pixel) for each corner of the sample, and 0 for those off the map.
+  // `products` holds dot(grad_output, pixel) for each corner of the sample, and anything for those off the map.
   template <typename Real>
   FATOPS_INLINE void store_sample(const Problem& problem, const SampleId& id, const Level& level,
                                   const Cell<Real>& cell, Real weight, const Softmax<Real>& softmax,
-                                  const Real (&dots)[4]) const {
+                                  const Real (&products)[4]) const {
+    const Real dots[] = {cell.has(0) ? products[0] : 0, cell.has(1) ? products[1] : 0, cell.has(2) ? products[2] : 0,
+                         cell.has(3) ? products[3] : 0};
     const int64_t sample = problem.sample(id);
     const Real top = (1 - cell.a) * dots[0] + cell.a * dots[1];
     const Real bottom = (1 - cell.a) * dots[2] + cell.a * dots[3];

@@ -21,32 +21,32 @@ __global__ void __launch_bounds__(kThreads) taps_kernel(const Problem problem, c
   const Footprint<Real> taps(problem, size, tile.item, x, y);
   TapGradients<T> gradients(problem, tile.item, pixel);
 #pragma unroll 1
-  for (int top = 0; top < size; top += kUsualSize) {
+  for (int top = 0; top < size; top += kFastSize) {
 #pragma unroll 1
-    for (int left = 0; left < size; left += kUsualSize) {
+    for (int left = 0; left < size; left += kFastSize) {
       const T* plane = problem.image.of<T>(tile.item);
       const T* grad = problem.grad_output.of<T>(tile.item) + pixel;
-      Real products[kUsualTaps] = {};
+      Real products[kFastTaps] = {};
 #pragma unroll 1
       for (int channel = 0; channel < problem.channels; ++channel, plane += shape.area(), grad += shape.area()) {
         const Real factor = read(grad);
 #pragma unroll
-        for (int tap = 0; tap < kUsualTaps; ++tap) {
-          const int source = taps.pixel(shape, top + tap / kUsualSize, left + tap % kUsualSize);
+        for (int tap = 0; tap < kFastTaps; ++tap) {
+          const int source = taps.pixel(shape, top + tap / kFastSize, left + tap % kFastSize);
           products[tap] += factor * read(row_at(plane, source, sizeof(T)));
         }
       }
       // Loaded together, before the stores that the compiler would not move them across.
-      Real coefficients[kUsualTaps];
+      Real coefficients[kFastTaps];
 #pragma unroll
-      for (int tap = 0; tap < kUsualTaps; ++tap) {
+      for (int tap = 0; tap < kFastTaps; ++tap) {
         coefficients[tap] =
-            gradients.coefficient(lesser(top + tap / kUsualSize, size - 1), lesser(left + tap % kUsualSize, size - 1));
+            gradients.coefficient(lesser(top + tap / kFastSize, size - 1), lesser(left + tap % kFastSize, size - 1));
       }
 #pragma unroll
-      for (int tap = 0; tap < kUsualTaps; ++tap) {
-        const int j = top + tap / kUsualSize;
-        const int i = left + tap % kUsualSize;
+      for (int tap = 0; tap < kFastTaps; ++tap) {
+        const int j = top + tap / kFastSize;
+        const int i = left + tap % kFastSize;
         if (j < size && i < size) gradients.add(taps, j, i, coefficients[tap], products[tap]);
       }
     }

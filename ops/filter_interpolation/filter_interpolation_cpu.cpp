@@ -15,7 +15,7 @@ constexpr int kTapByTap = -1;
 constexpr int kCopy = -2;
 
 template <typename Real>
-using Quad = typename VectorOf<Real, kUsualSize>::Type;
+using Quad = typename VectorOf<Real, kFastSize>::Type;
 
 // Up to kRunLength pixels of one row.
 template <typename Real>
@@ -33,13 +33,13 @@ class Run {
         filter_(problem.filter.of<Real>(item) + first_) {
     for (int index = 0; index < length_; ++index) {
       const Footprint<Real> taps = footprint(index);
-      const bool whole = taps.valid && problem.size == kUsualSize && taps.left >= 0 && taps.top >= 0 &&
-                         taps.left + kUsualSize <= width_ && taps.top + kUsualSize <= problem.shape.height;
+      const bool whole = taps.valid && problem.size == kFastSize && taps.left >= 0 && taps.top >= 0 &&
+                         taps.left + kFastSize <= width_ && taps.top + kFastSize <= problem.shape.height;
       corners_[index] = whole ? taps.top * width_ + taps.left : taps.valid ? kTapByTap : kCopy;
       if (!whole) continue;
       const Quad<Real> shares{taps.column_share(0), taps.column_share(1), taps.column_share(2), taps.column_share(3)};
-      for (int j = 0; j < kUsualSize; ++j) {
-        const Real* row = filter_ + j * kUsualSize * area_ + index;
+      for (int j = 0; j < kFastSize; ++j) {
+        const Real* row = filter_ + j * kFastSize * area_ + index;
         weights_[index][j] =
             taps.row_share(j) * shares * Quad<Real>{row[0], row[area_], row[2 * area_], row[3 * area_]};
       }
@@ -67,7 +67,7 @@ class Run {
     Real* sums = problem_.grad_image.of<Real>(item_) + channel * area_;
     if (channel + 1 < problem_.channels) prefetch(sums + area_, grad + area_);
     // Neighbours overlap in part, and a load would have to wait for such a store to reach the cache.
-    constexpr int kApart = 2 * kUsualSize;
+    constexpr int kApart = 2 * kFastSize;
     for (int phase = 0; phase < kApart; ++phase) {
       for (int index = phase; index < length_; index += kApart) {
         const Real factor = grad[index];
@@ -76,7 +76,7 @@ class Run {
           continue;
         }
         Real* corner = sums + corners_[index];
-        for (int j = 0; j < kUsualSize; ++j) {
+        for (int j = 0; j < kFastSize; ++j) {
           const Quad<Real> row = load_bytes<Quad<Real>>(corner + j * width_) + factor * weights_[index][j];
           memcpy(corner + j * width_, &row, sizeof(row));
         }
@@ -87,11 +87,11 @@ class Run {
   void differentiate_taps() const {
     const Real* image = problem_.image.of<Real>(item_);
     const Real* grad = problem_.grad_output.of<Real>(item_) + first_;
-    Quad<Real> products[kRunLength][kUsualSize] = {};
+    Quad<Real> products[kRunLength][kFastSize] = {};
     for (int channel = 0; channel < problem_.channels; ++channel) {
       for (int index = 0; index < length_; ++index) {
         if (corners_[index] < 0) continue;
-        for (int j = 0; j < kUsualSize; ++j) {
+        for (int j = 0; j < kFastSize; ++j) {
           products[index][j] += grad[channel * area_ + index] * row_of(image + channel * area_, index, j);
         }
       }
@@ -119,7 +119,7 @@ class Run {
   void prefetch(const Real* plane, const Real* run) const {
     for (int index = 0; index < length_; index += 64 / sizeof(Real)) {
       __builtin_prefetch(run + index);
-      for (int j = 0; corners_[index] >= 0 && j < kUsualSize; ++j)
+      for (int j = 0; corners_[index] >= 0 && j < kFastSize; ++j)
         __builtin_prefetch(plane + corners_[index] + j * width_);
     }
   }
@@ -150,7 +150,7 @@ class Run {
   int64_t width_;
   const Real* filter_;
   int corners_[kRunLength];  // The pixel under the first tap.
-  Quad<Real> weights_[kRunLength][kUsualSize];
+  Quad<Real> weights_[kRunLength][kFastSize];
 };
 
 template <typename Real, typename Body>

@@ -9,8 +9,6 @@
 namespace fatops::detail::interpolation {
 namespace {
 
-constexpr int kDirectChannels = 8;
-
 // A source's cell is the pixel under this tap, which unlike the first lies inside the frame if the size is above 1.
 __device__ __forceinline__ int cell_tap(int size) { return greater(size / 2 - 1, 0); }
 
@@ -91,15 +89,14 @@ __global__ void __launch_bounds__(kThreads)
   };
   Real* to = weights + position;
 
-  if (size == kUsualSize && taps.left >= 0 && taps.top >= 0 && taps.left + size <= shape.width &&
+  if (size == kFastSize && taps.left >= 0 && taps.top >= 0 && taps.left + size <= shape.width &&
       taps.top + size <= shape.height) {
-    Real values[kUsualTaps];
+    Real values[kFastTaps];
 #pragma unroll
-    for (int slot = 0; slot < kUsualTaps; ++slot) {
-      values[slot] =
-          weight_of((slot / kUsualSize - taps.top) & (kUsualSize - 1), (slot - taps.left) & (kUsualSize - 1));
+    for (int slot = 0; slot < kFastTaps; ++slot) {
+      values[slot] = weight_of((slot / kFastSize - taps.top) & (kFastSize - 1), (slot - taps.left) & (kFastSize - 1));
     }
-    return store_channels(to, shape.pixels(), kUsualTaps, values);
+    return store_channels(to, shape.pixels(), kFastTaps, values);
   }
 #pragma unroll 1
   for (int slot = 0; slot < size * size; ++slot, to += shape.pixels()) {
@@ -117,7 +114,7 @@ __global__ void __launch_bounds__(kThreads)
 
 // A block takes a few channels of a tile, so that a pixel with very many sources is not left to one thread.
 template <typename T>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, kDirectGradientBlocksPerSm)
     direct_kernel(const Problem problem, const StripTiles tiles, const Divisor groups,
                   const Sources<Accumulator<T>> sources, const bool* left_over) {
   using Real = Accumulator<T>;
@@ -133,11 +130,11 @@ __global__ void __launch_bounds__(kThreads, 4)
   const int end_row = x < shape.width ? lesser(tile.top + kWarps * kStrip, shape.height) : 0;
 #pragma unroll 1
   for (int y = tile.top + block_thread() / kWarpSize; y < end_row; y += kWarps) {
-    Real sums[kDirectChannels] = {};
+    Real accumulators[kDirectChannels] = {};
     const auto add = [&](int pixel, Real weight) {
 #pragma unroll
       for (int channel = 0; channel < kDirectChannels; ++channel) {
-        sums[channel] += weight * (channel < available ? read(grad + channel * area + pixel) : 0);
+        accumulators[channel] += weight * (channel < available ? read(grad + channel * area + pixel) : 0);
       }
     };
     const Reach<Real> reach(sources, shape, problem.size, tile.item, x, y);
@@ -152,7 +149,7 @@ __global__ void __launch_bounds__(kThreads, 4)
     }
     const int pixel = y * shape.width + x;
     if (!Footprint<Real>(problem, problem.size, tile.item, x, y).valid) add(pixel, 1);
-    store_channels(problem.grad_image.of<T>(tile.item) + first * area + pixel, area, available, sums);
+    store_channels(problem.grad_image.of<T>(tile.item) + first * area + pixel, area, available, accumulators);
   }
 }
 
@@ -167,13 +164,13 @@ class Terms {
  public:
   __device__ __forceinline__ Terms(const Problem& problem, const Sources<float>& sources, int item, int x, int y)
       : exists(x < problem.shape.width && y < problem.shape.height),
-        copies(exists && !Footprint<float>(problem, kUsualSize, item, x, y).valid),
+        copies(exists && !Footprint<float>(problem, kFastSize, item, x, y).valid),
         pixel(exists ? y * problem.shape.width + x : 0),
         places_(sources.places) {
-    const Reach<float> reach(sources, problem.shape, kUsualSize, item, x, y);
+    const Reach<float> reach(sources, problem.shape, kFastSize, item, x, y);
     all_weights_ = reach.weights;
 #pragma unroll
-    for (int row = 0; row < kUsualSize; ++row) {
+    for (int row = 0; row < kFastSize; ++row) {
       const int2 run = exists ? reach.run(problem.shape, row) : int2{0, 0};
       shifts_[row] = run.x - count_;
       count_ += run.y - run.x;
@@ -181,15 +178,15 @@ class Terms {
     }
   }
 
-  __device__ __forceinline__ int extras() const { return greater(count_ - kUsualTaps, 0); }
+  __device__ __forceinline__ int extras() const { return greater(count_ - kFastTaps, 0); }
 
   __device__ __forceinline__ Box box() const {
     Box box = Box::none();
     // A batch of loads at a time, which repeats the last term if need be.
 #pragma unroll 1
-    for (int first = 0; first < count_; first += kUsualTaps) {
+    for (int first = 0; first < count_; first += kFastTaps) {
 #pragma unroll
-      for (int term = 0; term < kUsualTaps; ++term) {
+      for (int term = 0; term < kFastTaps; ++term) {
         const uint32_t place = __ldg(places_ + position(lesser(first + term, count_ - 1)));
         box.include({column_of(place), row_of(place), column_of(place), row_of(place)});
       }
@@ -203,7 +200,7 @@ class Terms {
       return window.slot(column_of(place), row_of(place));
     };
 #pragma unroll
-    for (int term = 0; term < kUsualTaps; ++term) {
+    for (int term = 0; term < kFastTaps; ++term) {
       // A missing term loads position 0 rather than branching, which would make the loads wait for each other.
       const int at = term < count_ ? position(term) : 0;
       const float weight = __ldg(all_weights_ + at);
@@ -213,22 +210,23 @@ class Terms {
       offsets_[term / 2] = term % 2 == 0 ? offset : offsets_[term / 2] | offset << 16;
     }
 #pragma unroll 4
-    for (int term = kUsualTaps; term < count_; ++term) {
-      extra_terms[term - kUsualTaps] = {__ldg(all_weights_ + position(term)), slot_of(position(term))};
+    for (int term = kFastTaps; term < count_; ++term) {
+      extra_terms[term - kFastTaps] = {__ldg(all_weights_ + position(term)), slot_of(position(term))};
     }
   }
 
-  __device__ __forceinline__ void sum(const float4* slots, const ExtraTerm* extra_terms, float (&sums)[kGroup]) const {
+  __device__ __forceinline__ void sum(const float4* slots, const ExtraTerm* extra_terms,
+                                      float (&accumulators)[kGroup]) const {
 #pragma unroll
-    for (int term = 0; term < kUsualTaps; ++term) {
+    for (int term = 0; term < kFastTaps; ++term) {
       const uint32_t offset = term % 2 == 0 ? offsets_[term / 2] & 0xffff : offsets_[term / 2] >> 16;
-      add_product(sums, weights_[term],
+      add_product(accumulators, weights_[term],
                   *reinterpret_cast<const float4*>(reinterpret_cast<const char*>(slots) + offset));
     }
 #pragma unroll 2
     for (int index = 0; index < extras(); ++index) {
       const ExtraTerm term = extra_terms[index];
-      add_product(sums, term.weight, slots[term.slot]);
+      add_product(accumulators, term.weight, slots[term.slot]);
     }
   }
 
@@ -240,21 +238,21 @@ class Terms {
   __device__ __forceinline__ int position(int term) const {
     int shift = shifts_[0];
 #pragma unroll
-    for (int row = 1; row < kUsualSize; ++row) shift = term >= ends_[row - 1] ? shifts_[row] : shift;
+    for (int row = 1; row < kFastSize; ++row) shift = term >= ends_[row - 1] ? shifts_[row] : shift;
     return term + shift;
   }
 
   const uint32_t* places_;
   const float* all_weights_;
   int count_ = 0;
-  int ends_[kUsualSize];
-  int shifts_[kUsualSize];
-  float weights_[kUsualTaps];
-  uint32_t offsets_[kUsualTaps / 2];  // Into the window, in bytes, two to a register.
+  int ends_[kFastSize];
+  int shifts_[kFastSize];
+  float weights_[kFastTaps];
+  uint32_t offsets_[kFastTaps / 2];  // Into the window, in bytes, two to a register.
 };
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, kWindowBlocksPerSm)
     window_kernel(const Problem problem, const StripTiles tiles, const Sources<float> sources, int pool_size,
                   bool* left_over) {
   __shared__ int pool_used;
@@ -286,28 +284,22 @@ __global__ void __launch_bounds__(kThreads, 2)
   const T* grad = problem.grad_output.of<T>(tile.item);
   window.for_each_group(problem, grad, buffers, [&](const float4* slots, int first) {
     const auto finish = [&](const Terms& terms, const ExtraTerm* extra_terms) {
-      float sums[kGroup] = {};
-      terms.sum(slots, extra_terms, sums);
+      float accumulators[kGroup] = {};
+      terms.sum(slots, extra_terms, accumulators);
       // Used inside the branch, so that no other warp waits here for the loads that are in flight.
       if (terms.copies) {
 #pragma unroll
         for (int channel = 0; channel < kGroup; ++channel) {
-          sums[channel] += read(row_at(grad + terms.pixel, first + channel, plane_bytes));
+          accumulators[channel] += read(row_at(grad + terms.pixel, first + channel, plane_bytes));
           const int next = lesser(first + kGroup + channel, problem.channels - 1);
           ptx::prefetch_to_l2(row_at(grad + terms.pixel, next, plane_bytes));
         }
       }
-      if (terms.exists) store_group(problem.grad_image.of<T>(tile.item), plane_bytes, first, terms.pixel, sums);
+      if (terms.exists) store_group(problem.grad_image.of<T>(tile.item), plane_bytes, first, terms.pixel, accumulators);
     };
     finish(upper, pool + upper_extras);
     finish(lower, pool + lower_extras);
   });
-}
-
-// Leaves room for two blocks on a multiprocessor where that is possible, and for the cache.
-int shared_bytes_for_windows(const Gpu& gpu) {
-  constexpr int kKilobyte = 1024;
-  return lesser(greater(gpu.shared_bytes_per_block / 2 - kKilobyte, 47 * kKilobyte), 72 * kKilobyte);
 }
 
 }  // namespace
@@ -318,7 +310,9 @@ ImageGradient::ImageGradient(const Problem& problem, Call& call)
       places_(call.scratch<uint32_t>(problem.shape.pixels())),
       weights_(call.scratch_bytes(int64_t{problem.size} * problem.size * problem.shape.pixels(),
                                   size_of(accumulator_dtype(problem.dtype)))),
-      left_over_(suits_windows(problem) ? call.scratch<bool>(StripTiles(problem.shape).count()) : nullptr) {}
+      left_over_(choose_kernel(problem, call.refusals()) == Kernel::windows
+                     ? call.scratch<bool>(StripTiles(problem.shape).count())
+                     : nullptr) {}
 
 void ImageGradient::run(const Call& call) const {
   with_float_type(problem_.dtype, [&](auto type) {
@@ -334,7 +328,7 @@ void ImageGradient::run(const Call& call) const {
     const StripTiles tiles(problem_.shape);
     if constexpr (std::is_same_v<Real, float>) {
       if (left_over_ != nullptr) {
-        const size_t shared_bytes = shared_bytes_for_windows(call.gpu());
+        const size_t shared_bytes = gradient_shared_bytes(call.gpu());
         const auto pool_size = static_cast<int>((shared_bytes - 2 * kSlots * sizeof(float4)) / sizeof(ExtraTerm));
         launch(call, window_kernel<T>, {tiles.count(), kThreads, shared_bytes}, problem_, tiles, sources, pool_size,
                left_over_);

@@ -6,7 +6,7 @@
 namespace fatops::detail::interpolation {
 
 // DAIN's filters, which have kernels of their own.
-constexpr int kUsualSize = 4;
+constexpr int kFastSize = 4;
 
 struct Problem {
   FrameShape shape;

@@ -10,29 +10,19 @@
 #include "core/cuda/packs.cuh"
 #include "core/cuda/tiling.cuh"
 #include "filter_interpolation/plan.h"
-#include "filter_interpolation/problem.h"
+#include "filter_interpolation/tuning.h"
 
 namespace fatops::detail::interpolation {
 
-constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kStrip = 2;  // A thread's pixels, one below the other.
-constexpr int kGroup = 4;  // The channels in a slot.
-constexpr int kUsualTaps = kUsualSize * kUsualSize;
+constexpr int kFastTaps = kFastSize * kFastSize;
 
 using StripTiles = Tiling<kWarps * kStrip, kWarpSize>;
 using RowTiles = Tiling<kWarps, kWarpSize>;
 
-// Room for 40 x 31 or 64 x 19 pixels, of which a constant flow needs 35 x 19.
-constexpr int kSlotsPerThread = 5;
 constexpr int kSlots = kSlotsPerThread * kThreads;
 constexpr int kZeroSlot = kSlots - 1;
-
-// Whether the channels are enough to pay for finding the window, and the bytes of a group fit an int.
-inline bool suits_windows(const Problem& problem) {
-  return !kWindowsVariant.is_skipped() && problem.size == kUsualSize && problem.dtype != DType::f64 &&
-         problem.channels >= 2 * kGroup && problem.shape.area() * size_of(problem.dtype) * kGroup <= INT_MAX;
-}
 
 template <typename T>
 __device__ __forceinline__ Accumulator<T> read(const T* from) {
@@ -41,30 +31,31 @@ __device__ __forceinline__ Accumulator<T> read(const T* from) {
   return value[0];
 }
 
-__device__ __forceinline__ void add_product(float (&sums)[kGroup], float weight, const float4& slot) {
-  sums[0] += weight * slot.x;
-  sums[1] += weight * slot.y;
-  sums[2] += weight * slot.z;
-  sums[3] += weight * slot.w;
+__device__ __forceinline__ void add_product(float (&accumulators)[kGroup], float weight, const float4& slot) {
+  accumulators[0] += weight * slot.x;
+  accumulators[1] += weight * slot.y;
+  accumulators[2] += weight * slot.z;
+  accumulators[3] += weight * slot.w;
 }
 
 // Writes one pixel of `Count` planes, or of the `available` ones if those are fewer.
 template <typename T, int Count>
 __device__ __forceinline__ void store_channels(T* to, int64_t area, int available,
-                                               const Accumulator<T> (&sums)[Count]) {
+                                               const Accumulator<T> (&accumulators)[Count]) {
 #pragma unroll
   for (int channel = 0; channel < Count; ++channel) {
-    if (channel < available) to[channel * area] = narrow<T>(sums[channel]);
+    if (channel < available) to[channel * area] = narrow<T>(accumulators[channel]);
   }
 }
 
 // Writes one pixel of a group, which begins at channel `first` of `planes`.
 template <typename T>
 __device__ __forceinline__ void store_group(T* planes, int plane_bytes, int first, int pixel,
-                                            const float (&sums)[kGroup]) {
+                                            const float (&accumulators)[kGroup]) {
   T* to = row_at(planes + pixel, first, plane_bytes);
 #pragma unroll
-  for (int channel = 0; channel < kGroup; ++channel) *row_at(to, channel, plane_bytes) = narrow<T>(sums[channel]);
+  for (int channel = 0; channel < kGroup; ++channel)
+    *row_at(to, channel, plane_bytes) = narrow<T>(accumulators[channel]);
 }
 
 // The bounds of some pixels, both ends included.

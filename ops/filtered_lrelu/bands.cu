@@ -100,7 +100,8 @@ struct Band {
   float tap;
   DType dtype;
 
-  // This lane's two elements of the 8 x 8 block that begins at `output` and `input`.
+  // This lane's two elements of the 8 x 8 block that begins at `output` and `input`. Inputs are K. In both operands,
+  // lane 4 g + t holds output g and inputs 2 t and 2 t + 1.
   __device__ uint32_t block(int output, int input) const {
     const int index = (origin.input + input + warp_lane() % 4 * 2) * axis.up + axis.pad -
                       (origin.output + output + warp_lane() / 4) * axis.down;
@@ -114,20 +115,23 @@ struct Band {
     return within(index, kMostTaps) ? value : 0;
   }
 
-  __device__ Fragment left(int input) const {
+  __device__ Fragment as_a(int input) const {
     return {block(0, input), block(8, input), block(0, input + 8), block(8, input + 8)};
   }
 
-  __device__ Fragment right(int output, int other_output, int input) const {
+  __device__ Fragment as_two_b(int output, int other_output, int input) const {
     return {block(output, input), block(output, input + 8), block(other_output, input), block(other_output, input + 8)};
   }
 };
 
 // A warp for each stage.
 __global__ void __launch_bounds__(kWarpSize)
-    bands_kernel(const FATOPS_GRID_CONSTANT Job up, const FATOPS_GRID_CONSTANT Job down, Bands* bands) {
+    bands_kernel(const FATOPS_GRID_CONSTANT Job up, const FATOPS_GRID_CONSTANT Job down, Bands* bands,
+                 int* saw_non_finite) {
   if constexpr (FATOPS_ARCH >= kTensorCoreArch) {
     __shared__ Residual::Matrix matrix;
+    pdl_launch_dependents();
+    if (global_thread() == 0) *saw_non_finite = 0;
     const Job& job = blockIdx.x == 0 ? up : down;
     const Stage& stage = job.stage;
     Residual residual(matrix, job);
@@ -151,12 +155,12 @@ __global__ void __launch_bounds__(kWarpSize)
       Term& term = bands[blockIdx.x].terms[count];
 #pragma unroll 1
       for (int index = 0; index < (job.upsamples ? 1 : 3 * stage.x.down / 2); ++index)
-        term.first[index][warp_lane()] = first_band.left(16 * index);
+        term.first[index][warp_lane()] = first_band.as_a(16 * index);
 #pragma unroll 1
       for (int index = 0; index < stage.x.up * stage.x.down / 2; ++index) {
         const int output = job.upsamples ? 16 * index : 0;
         term.second[index][warp_lane()] =
-            second_band.right(output, job.upsamples ? output + 8 : -8, job.upsamples ? 0 : 16 * index);
+            second_band.as_two_b(output, job.upsamples ? output + 8 : -8, job.upsamples ? 0 : 16 * index);
       }
     }
     if (warp_lane() == 0) bands[blockIdx.x].count = count;
@@ -165,8 +169,10 @@ __global__ void __launch_bounds__(kWarpSize)
 
 }  // namespace
 
-void make_bands(const Problem& problem, const Origins& up, const Origins& down, Bands* bands, const Call& call) {
-  launch(call, bands_kernel, {2, kWarpSize}, Job{problem.up, up, true}, Job{problem.down, down, false}, bands);
+void make_bands(const Problem& problem, const Origins& up, const Origins& down, Bands* bands, int* saw_non_finite,
+                const Call& call) {
+  launch(call, bands_kernel, {2, kWarpSize}, Job{problem.up, up, true}, Job{problem.down, down, false}, bands,
+         saw_non_finite);
 }
 
 }  // namespace fatops::detail::filtered

@@ -8,13 +8,12 @@
 
 namespace fatops::detail::filtered {
 
-constexpr int kTensorCoreArch = 80;
 constexpr int kMostTaps = 4 * kTapsPerPhase;
 
-// What a lane holds of a 16 x 16 matrix as the left operand, or of two 16 x 8 matrices as right operands.
+// What a lane holds of a 16 x 16 matrix as mma's operand A, or of two 16 x 8 matrices as operands B.
 using Fragment = uint4;
 
-// One outer product. The first pass of a stage is a left operand, and the second a right operand.
+// One outer product. The first pass of a stage is an operand A, and the second an operand B.
 //
 //   upsampling:    first[0]     16 rows of samples from 16 rows of inputs
 //                  second[i]    the columns of samples 16 i to 16 i + 15, from 16 columns of inputs
@@ -41,7 +40,9 @@ struct Origins {
   Origin y;
 };
 
-// Fills `bands[0]` for the upsampling and `bands[1]` for the downsampling. The filters never visit the host.
-void make_bands(const Problem& problem, const Origins& up, const Origins& down, Bands* bands, const Call& call);
+// Fills `bands[0]` for the upsampling and `bands[1]` for the downsampling. The filters never visit the host. It also
+// clears the flag for `redo_non_finite`, which saves a launch.
+void make_bands(const Problem& problem, const Origins& up, const Origins& down, Bands* bands, int* saw_non_finite,
+                const Call& call);
 
 }  // namespace fatops::detail::filtered

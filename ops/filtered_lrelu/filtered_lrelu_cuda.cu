@@ -1,7 +1,7 @@
-// The choice of a kernel, and the sums for the bias gradient.
+// Runs the chosen kernel, and the sums for the bias gradient.
 #include "core/cuda/marker.cuh"
 #include "filtered_lrelu/kernels.cuh"
-#include "filtered_lrelu/plan.h"
+#include "upfirdn2d/describe.h"
 
 namespace fatops::detail {
 
@@ -12,13 +12,23 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// A block for each channel.
-__global__ void __launch_bounds__(kThreads) sum_channels(PartialSums partial, int64_t batch, AnyFloats sums) {
+// A block for each channel. `redone` is the outputs, in planes of `area`, if they can differ from the partial sums.
+__global__ void __launch_bounds__(kThreads)
+    sum_channels(PartialSums partial, int64_t batch, AnyFloats redone, int64_t area, AnyFloats sums) {
   __shared__ double of_warp[kThreads / kWarpSize];
+  pdl_wait();
   double sum = 0;
   for (int64_t image = 0; image < batch; ++image) {
     const double* of_plane = partial.of_task + (image * gridDim.x + blockIdx.x) * partial.per_plane;
-    for (int64_t task = block_thread(); task < partial.per_plane; task += kThreads) sum += of_plane[task];
+    for (int64_t task = block_thread(); task < partial.per_plane; task += kThreads) sum += __ldcg(of_plane + task);
+  }
+  if (redone && __syncthreads_or(isfinite(sum) ? 0 : 1) != 0) {
+    sum = 0;
+    for (int64_t image = 0; image < batch; ++image) {
+      const int64_t plane = (image * gridDim.x + blockIdx.x) * area;
+#pragma unroll 1
+      for (int64_t index = block_thread(); index < area; index += kThreads) sum += redone.load<float>(plane + index);
+    }
   }
   sum = sum_over_lanes(sum);
   if (warp_lane() == 0) of_warp[block_thread() / kWarpSize] = sum;
@@ -28,10 +38,20 @@ __global__ void __launch_bounds__(kThreads) sum_channels(PartialSums partial, in
   sums.store(blockIdx.x, sum);
 }
 
+// The problem on contiguous arrays of `dtype`, which are copies if they must be.
+Problem contiguous(Problem problem, const Sides& sides, DType dtype, Call& call) {
+  problem.up.input = resample::planes_of(call.input(sides.input, dtype));
+  problem.down.output = resample::planes_of(call.output(sides.output, dtype));
+  return problem;
+}
+
 }  // namespace
 
-void PartialSums::finish(const Problem& problem, const Call& call) const {
-  if (problem.sums) launch(call, sum_channels, {problem.up.channels, kThreads}, *this, problem.up.batch, problem.sums);
+void PartialSums::finish(const Problem& problem, bool follows_redo, const Call& call) const {
+  if (!problem.sums) return;
+  const Stage& down = problem.down;
+  launch(call, sum_channels, Grid{down.channels, kThreads}.with_pdl(follows_redo), *this, down.batch,
+         follows_redo ? down.output.elements : AnyFloats{}, int64_t{down.y.out} * down.x.out, problem.sums);
 }
 
 void clear_spare_pieces(const Problem& problem, const Call& call) {
@@ -41,9 +61,14 @@ void clear_spare_pieces(const Problem& problem, const Call& call) {
 }
 
 void filter_cuda(const Problem& problem, const Sides& sides, Call& call) {
-  if (!kLreluTensorCoresVariant.is_skipped() && filter_on_tensor_cores(problem, sides, call)) return;
-  if (!kLreluStripsVariant.is_skipped() && filter_by_strips(problem, sides, call)) return;
-  filter_in_general(problem, call);
+  const DType dtype = problem.up.dtype;
+  switch (choose_kernel(problem, call.gpu(), call.refusals())) {
+    case Kernel::tensor_cores: return filter_on_tensor_cores(contiguous(problem, sides, dtype, call), call);
+    case Kernel::strips:
+      // Cards that have bf16 have tensor cores, so it is too rare here for kernels of its own.
+      return filter_by_strips(contiguous(problem, sides, dtype == DType::f16 ? dtype : DType::f32, call), call);
+    case Kernel::general: return filter_in_general(problem, call);
+  }
 }
 
 }  // namespace filtered

@@ -2,9 +2,26 @@
 #pragma once
 
 #include "core/cuda/packs.cuh"
-#include "filtered_lrelu/problem.h"
+#include "filtered_lrelu/plan.h"
+#include "filtered_lrelu/tuning.h"
 
 namespace fatops::detail::filtered {
+
+enum class PieceLayout : int {
+  // A byte holds four samples of a row, the first one lowest.
+  rows,
+  // The tensor cores' tiles of 16 x 32 samples, in row-major order. A tile has a word for each lane, with the 16
+  // samples
+  // that the lane holds as accumulators: two adjacent ones, a pair, in each of eight 8 x 8 blocks. Lane 4 g + t has row
+  // g and columns 2 t and 2 t + 1 of a block, and pair i is in the block at row 8 (i % 2) and column 8 (i / 2).
+  //
+  //     bit i of byte    0                1                 2               3
+  //     says of pair i   first negative   second negative   first clamped   second clamped
+  fragments,
+};
+
+constexpr int kTileRows = 16;
+constexpr int kTileColumns = 32;
 
 // The sum of each task's outputs, plane by plane. A second kernel adds them up, in a fixed order.
 struct PartialSums {
@@ -24,31 +41,30 @@ struct PartialSums {
     if (warp_lane() == 0) of_task[task] = sum;
   }
 
-  void finish(const Problem& problem, const Call& call) const;
+  // `follows_redo`: whether `redo_non_finite` may have changed the outputs, which must then be contiguous.
+  void finish(const Problem& problem, bool follows_redo, const Call& call) const;
 };
 
-// The taps that the fast kernels have room for, for each unit of a stage's factor.
-constexpr int kTapsPerPhase = 6;
-
-// Calls `body(up, down)` with constants if the factors are those of StyleGAN3 or of its gradient, and the taps fit.
+// Calls `body(up, down)` with the factors of a problem that a fast kernel takes, as constants.
 template <typename Body>
-bool with_fast_factors(const Problem& problem, const Body& body) {
-  const int up = problem.up.x.up, down = problem.down.x.down;
-  if (greater(problem.up.x.taps, problem.up.y.taps) > kTapsPerPhase * up) return false;
-  if (greater(problem.down.x.taps, problem.down.y.taps) > kTapsPerPhase * down) return false;
+void with_factors(const Problem& problem, const Body& body) {
   constexpr std::integral_constant<int, 2> kTwo;
   constexpr std::integral_constant<int, 4> kFour;
-  if (up == 2 && down == 2) return body(kTwo, kTwo), true;
-  if (up == 4 && down == 2) return body(kFour, kTwo), true;
-  if (up == 2 && down == 4) return body(kTwo, kFour), true;
-  return false;
+  if (problem.up.x.up == 4) return body(kFour, kTwo);
+  if (problem.down.x.down == 4) return body(kTwo, kFour);
+  body(kTwo, kTwo);
 }
 
-// The first two return false, having done nothing, if they cannot take the problem. The tensor cores lay the pieces out
-// in their own way, so they take a problem only if they take its adjoint too.
-bool filter_on_tensor_cores(Problem problem, const Sides& sides, Call& call);
-bool filter_by_strips(Problem problem, const Sides& sides, Call& call);
+// The first two need contiguous, aligned arrays, and the strips take only fp32 and fp16.
+void filter_on_tensor_cores(const Problem& problem, Call& call);
+void filter_by_strips(const Problem& problem, Call& call);
 void filter_in_general(const Problem& problem, Call& call);
+
+// Follows a fast kernel that multiplies by zeros in place of taps, or rounds to fp16 between its passes. Either can
+// make NaN or infinity of an output that fp32 arithmetic would leave finite, and the kernel sets `*saw_non_finite` if
+// it may have. Only then does this compute again, as the general kernel does, the outputs that are not finite and their
+// pieces.
+void redo_non_finite(const Problem& problem, PieceLayout layout, const int* saw_non_finite, const Call& call);
 
 // Before a kernel writes pieces row by row, since the planes of 16-bit types have room beyond their rows.
 void clear_spare_pieces(const Problem& problem, const Call& call);

@@ -1,11 +1,24 @@
-// Which GPU kernel takes a problem.
+// Which GPU kernel takes a problem, and how it cuts the planes.
 #pragma once
 
-#include "core/variants.h"
+#include "filtered_lrelu/problem.h"
 
-namespace fatops::detail {
+namespace fatops::detail::filtered {
 
-inline const Variant kLreluStripsVariant{"strips"};
-inline const Variant kLreluTensorCoresVariant{"tensor_cores"};
+constexpr int kTensorCoreArch = 80;
 
-}  // namespace fatops::detail
+enum class Kernel : int { tensor_cores, strips, general };
+
+// The tensor cores lay the pieces out in their own way, so they take a problem only if they take its adjoint too.
+Kernel choose_kernel(const Problem& problem, const Gpu& gpu, Refusals& refusals);
+
+// Whether the strips must fill a filter up with zeros, whose products with infinity would be NaN.
+bool has_short_filter(const Problem& problem);
+
+// The output rows of a segment of the strips, for `warps` side by side. Even, so that all begin at the same phase.
+int rows_per_segment(int rows, int64_t warps, const Gpu& gpu);
+
+// The same for the tensor cores, in blocks of rows.
+int blocks_per_segment(int blocks, int64_t warps, const Gpu& gpu);
+
+}  // namespace fatops::detail::filtered

@@ -2,6 +2,8 @@
 // upsample, act on each sample, downsample.
 #pragma once
 
+#include <cmath>
+
 #include "upfirdn2d/problem.h"
 
 namespace fatops::detail::filtered {
@@ -11,7 +13,8 @@ using resample::Planes;
 using resample::Reach;
 using Stage = resample::Problem;
 
-// A sample's two bits. Unless the tensor cores wrote them, a byte holds four samples of a row, the first one lowest.
+// "Pieces" are the sign and clamp bitmask: two bits for each sample, which say what linear piece of the activation it
+// took. kernels.cuh has their two layouts; the CPU's is that by rows.
 constexpr uint32_t kNegative = 1;
 constexpr uint32_t kClamped = 2;
 
@@ -30,8 +33,8 @@ struct Rectifier {
   FATOPS_INLINE uint32_t activate(Real& sample) const {
     const bool negative = sample < 0;
     if (negative) sample *= slope;
-    const bool clamped = (negative ? -sample : sample) > clamp;
-    if (clamped) sample = negative ? -clamp : clamp;
+    const bool clamped = ::fabs(sample) > clamp;
+    if (clamped) sample = ::copysign(clamp, sample);
     return (negative ? kNegative : 0) | (clamped ? kClamped : 0);
   }
 

@@ -1,6 +1,7 @@
 // Upsampling and downsampling in fp32 for a lane that walks down four columns of samples, with its state in registers.
 //
 // Each stage has its taps in the order in which it reads them, with the gain. `Taps::read` is for the whole block.
+// A filter of the full length meets only the elements that it reaches. A shorter one is filled up with zeros.
 #pragma once
 
 #include "filtered_lrelu/kernels.cuh"
@@ -32,25 +33,26 @@ class SeparableUp {
   static constexpr bool kIsDense = false;
 
   struct alignas(16) Taps {
-    float x[Up][8];  // [phase][input]
+    // [phase][input]. A phase above `shift` begins one input later, and its last tap takes the place of the first.
+    float x[Up][kTapsPerPhase];
     float y[Up][kTapsPerPhase];
 
     __device__ void read(const Stage& stage, int shift) {
       const int phase = block_thread() / 8, input = block_thread() % 8;
-      if (phase >= Up) return;
-      x[phase][input] = tap_or_zero(stage, input * Up - phase + shift);
-      if (input < kTapsPerPhase)
-        y[phase][input] = tap_or_zero(stage, input * Up - phase + Up - 1) * static_cast<float>(stage.gain);
+      if (phase >= Up || input >= kTapsPerPhase) return;
+      x[phase][input] = tap_or_zero(stage, (input == 0 && phase > shift ? kTapsPerPhase : input) * Up - phase + shift);
+      y[phase][input] = tap_or_zero(stage, input * Up - phase + Up - 1) * static_cast<float>(stage.gain);
     }
   };
 
-  __device__ __forceinline__ void push(const float (&inputs)[kQuadInputs<Up>], const Taps& taps, int /*shift*/,
+  __device__ __forceinline__ void push(const float (&inputs)[kQuadInputs<Up>], const Taps& taps, int shift,
                                        Quad (&samples)[Up]) {
 #pragma unroll
     for (int column = 0; column < kQuad; ++column) {
-      float widened = 0;
+      const float first = inputs[column / Up], last = inputs[column / Up + kTapsPerPhase];
+      float widened = (column % Up != 0 && column % Up > shift ? last : first) * taps.x[column % Up][0];
 #pragma unroll
-      for (int tap = 0; tap <= kTapsPerPhase; ++tap) widened += inputs[column / Up + tap] * taps.x[column % Up][tap];
+      for (int tap = 1; tap < kTapsPerPhase; ++tap) widened += inputs[column / Up + tap] * taps.x[column % Up][tap];
 #pragma unroll
       for (int tap = 0; tap < kTapsPerPhase; ++tap) {
         rows_[tap][column] = tap + 1 < kTapsPerPhase ? rows_[tap + 1][column] : widened;

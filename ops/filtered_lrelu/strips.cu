@@ -8,10 +8,10 @@
 namespace fatops::detail::filtered {
 namespace {
 
-constexpr int kThreads = 128;
+using strips::kThreads;
 constexpr int kWarps = kThreads / kWarpSize;
 
-struct Plan {
+struct Params {
   unsigned blocks;  // Of one segment.
   int quads;        // Of a plane.
   int output_lanes;
@@ -24,6 +24,7 @@ struct Plan {
   // `delay` each row waits for the next to be made.
   int lead;
   int delay;
+  int* saw_non_finite;  // Null unless a filter is short.
 };
 
 template <typename T, typename Upper, typename Downer>
@@ -35,33 +36,33 @@ class Lane {
  public:
   static constexpr int kOwnLanes = kWarpSize - Downer::kNextLanes;
 
-  __device__ __forceinline__ Lane(const Problem& problem, const Plan& plan) : problem_(problem), plan_(plan) {
+  __device__ __forceinline__ Lane(const Problem& problem, const Params& params) : problem_(problem), params_(params) {
     const Stage &up = problem.up, &down = problem.down;
-    const int64_t warp = int64_t{blockIdx.x % plan.blocks} * kWarps + block_warp();
+    const int64_t warp = int64_t{blockIdx.x % params.blocks} * kWarps + block_warp();
     const int64_t index = warp * kOwnLanes + warp_lane();
-    const auto segment = static_cast<int>(blockIdx.x / plan.blocks);
-    const int64_t plane = lesser(index / plan.quads, problem.planes() - 1);
-    const auto quad = static_cast<int>(index % plan.quads);
-    const bool owns = warp_lane() < kOwnLanes && index / plan.quads == plane;
+    const auto segment = static_cast<int>(blockIdx.x / params.blocks);
+    const int64_t plane = lesser(index / params.quads, problem.planes() - 1);
+    const auto quad = static_cast<int>(index % params.quads);
+    const bool owns = warp_lane() < kOwnLanes && index / params.quads == plane;
     bias_ = problem.bias_of<float>(plane % up.channels);
 
-    top_ = segment * plan.segment_rows;
-    bottom_ = lesser(top_ + plan.segment_rows, down.y.out);
-    output_row_ = top_ - plan.lead / kDown - (kTapsPerPhase - 1);
+    top_ = segment * params.segment_rows;
+    bottom_ = lesser(top_ + params.segment_rows, down.y.out);
+    output_row_ = top_ - params.lead / kDown - (kTapsPerPhase - 1);
     output_ = static_cast<T*>(down.output.elements.data) +
               ((plane * down.y.out + top_) * down.x.out + quad * Downer::kOutputs);
     outputs_ = owns ? down.x.out - quad * Downer::kOutputs : 0;
-    sum_at_ = (plane * plan.segments + segment) * plan.output_lanes + quad;
+    sum_at_ = (plane * params.segments + segment) * params.output_lanes + quad;
 
     const int column = quad * kQuad - down.x.pad;
-    sample_row_ = top_ * kDown - down.y.pad - plan.lead;
+    sample_row_ = top_ * kDown - down.y.pad - params.lead;
     byte_ = reinterpret_cast<uintptr_t>(problem.pieces) + plane * problem.piece_bytes +
             int64_t{sample_row_} * problem.piece_pitch() + (column >> 2);
     byte_rows_ = within(column >> 2, problem.piece_pitch()) && (owns || problem.mode == Mode::replay) ? up.y.out : 0;
     next_byte_rows_ = column % kQuad != 0 && within((column >> 2) + 1, problem.piece_pitch()) ? up.y.out : 0;
 
-    const int input_column = (column - up.x.pad + plan.shift) / kUp;
-    input_row_ = (sample_row_ + plan.delay - up.y.pad + kUp - 1) / kUp;
+    const int input_column = (column - up.x.pad + params.shift) / kUp;
+    input_row_ = (sample_row_ + params.delay - up.y.pad + kUp - 1) / kUp;
     input_ =
         static_cast<const Bits*>(up.input.elements.data) + ((plane * up.y.in + input_row_) * up.x.in + input_column);
 #pragma unroll
@@ -72,6 +73,7 @@ class Lane {
                                       const PartialSums& partial) {
     fetch();
     if (problem_.mode == Mode::replay) fetch_pieces();
+    // The mainloop. Its first steps only fill the upsampling's rows.
 #pragma unroll 1
     for (int step = 1 - kTapsPerPhase; output_row_ < bottom_; ++step) {
       __syncwarp();  // Keeps the loads of taps that have no room in the registers inside the loop.
@@ -79,7 +81,7 @@ class Lane {
       take_fetched(inputs);
       fetch();
       Quad samples[kUp] = {};
-      upper_.push(inputs, up_taps, plan_.shift, samples);
+      upper_.push(inputs, up_taps, params_.shift, samples);
       if (step < 0) continue;
       delay(samples);
       act(samples);
@@ -90,6 +92,9 @@ class Lane {
       }
     }
     if (partial.of_task != nullptr && outputs_ > 0) partial.of_task[sum_at_] = sum_;
+    if (params_.saw_non_finite == nullptr) return;
+    pdl_wait();
+    if (!isfinite(sum_)) *params_.saw_non_finite = 1;
   }
 
  private:
@@ -115,14 +120,14 @@ class Lane {
       const float last = samples[kUp - 1][column];
 #pragma unroll
       for (int row = kUp - 1; row >= 0; --row) {
-        if (plan_.delay != 0) samples[row][column] = row > 0 ? samples[row - 1][column] : delayed_[column];
+        if (params_.delay != 0) samples[row][column] = row > 0 ? samples[row - 1][column] : delayed_[column];
       }
       delayed_[column] = last;
     }
   }
 
   __device__ __forceinline__ uint8_t* byte_of(int row) const {
-    return row_at(reinterpret_cast<uint8_t*>(byte_), row, plan_.piece_pitch);
+    return row_at(reinterpret_cast<uint8_t*>(byte_), row, params_.piece_pitch);
   }
 
   // A quad of the adjoint problem straddles two bytes.
@@ -136,7 +141,7 @@ class Lane {
 
   __device__ __forceinline__ void act(Quad (&samples)[kUp]) {
     uint32_t pieces[kUp] = {};
-    const Rectifier<float>& rectifier = plan_.rectifier;
+    const Rectifier<float>& rectifier = params_.rectifier;
     const auto each = [&](const auto& body) {
 #pragma unroll
       for (int index = 0; index < kUp * kQuad; ++index)
@@ -159,7 +164,7 @@ class Lane {
       each([&](float& sample, uint32_t, int) { rectifier.activate(sample); });
     }
     sample_row_ += kUp;
-    byte_ += kUp * int64_t{plan_.piece_pitch};
+    byte_ += kUp * int64_t{params_.piece_pitch};
     if (problem_.mode == Mode::replay) fetch_pieces();
   }
 
@@ -188,7 +193,7 @@ class Lane {
   }
 
   const Problem& problem_;
-  const Plan& plan_;
+  const Params& params_;
   Upper upper_;
   Downer downer_;
   float bias_;
@@ -210,14 +215,15 @@ class Lane {
 };
 
 template <typename Upper, typename Downer>
-constexpr int kBlocksPerSm = Upper::kIsDense || Downer::kIsDense ? 2 : 3;
+constexpr int kBlocksPerSm = Upper::kIsDense || Downer::kIsDense ? strips::kDenseBlocksPerSm : strips::kBlocksPerSm;
 
 template <typename T, typename Upper, typename Downer>
 __global__ void __launch_bounds__(kThreads, (kBlocksPerSm<Upper, Downer>))
-    quad_kernel(const Problem problem, const Plan plan, const PartialSums partial) {
+    quad_kernel(const Problem problem, const Params params, const PartialSums partial) {
   __shared__ typename Upper::Taps shared_up;
   __shared__ typename Downer::Taps shared_down;
-  shared_up.read(problem.up, plan.shift);
+  pdl_launch_dependents();
+  shared_up.read(problem.up, params.shift);
   shared_down.read(problem.down);
   __syncthreads();
   // A 2-D filter takes all the registers that there are for taps.
@@ -226,35 +232,42 @@ __global__ void __launch_bounds__(kThreads, (kBlocksPerSm<Upper, Downer>))
                                       const typename Downer::Taps>;
   UpTaps up_taps = shared_up;
   DownTaps down_taps = shared_down;
-  Lane<T, Upper, Downer>(problem, plan).run(up_taps, down_taps, partial);
+  Lane<T, Upper, Downer>(problem, params).run(up_taps, down_taps, partial);
+}
+
+// Unlike a memset, it lets the strips start meanwhile.
+__global__ void clear_kernel(int* flag) {
+  pdl_launch_dependents();
+  *flag = 0;
 }
 
 template <typename Upper, typename Downer>
 void run(const Problem& problem, Call& call) {
   const Stage &up = problem.up, &down = problem.down;
-  Plan plan{};
-  plan.output_lanes = ceil_div(down.x.out, Downer::kOutputs);
-  plan.quads = plan.output_lanes + Downer::kNextLanes;
-  plan.rectifier = problem.rectifier<float>();
-  plan.piece_pitch = problem.piece_pitch();
-  const int64_t warps = ceil_div(problem.planes() * plan.quads, Lane<float, Upper, Downer>::kOwnLanes);
-  plan.blocks = static_cast<unsigned>(ceil_div(warps, kWarps));
-  // Each segment repeats ten rows' work. Long ones would leave multiprocessors idle at the end.
-  constexpr int kWarpsPerMultiprocessor = 24, kFewestRows = 32;
-  const int64_t wanted = ceil_div(int64_t{kWarpsPerMultiprocessor} * call.gpu().multiprocessors, warps);
-  const auto segments = static_cast<int>(lesser<int64_t>(wanted, greater(down.y.out / kFewestRows, 1)));
-  plan.segment_rows = round_up(ceil_div(down.y.out, segments), 2);
-  plan.segments = ceil_div(down.y.out, plan.segment_rows);
-  plan.shift = floor_mod(down.x.pad + up.x.pad, up.x.up);
+  Params params{};
+  params.output_lanes = ceil_div(down.x.out, Downer::kOutputs);
+  params.quads = params.output_lanes + Downer::kNextLanes;
+  params.rectifier = problem.rectifier<float>();
+  params.piece_pitch = problem.piece_pitch();
+  const int64_t warps = ceil_div(problem.planes() * params.quads, Lane<float, Upper, Downer>::kOwnLanes);
+  params.blocks = static_cast<unsigned>(ceil_div(warps, kWarps));
+  params.segment_rows = rows_per_segment(down.y.out, warps, call.gpu());
+  params.segments = ceil_div(down.y.out, params.segment_rows);
+  params.shift = floor_mod(down.x.pad + up.x.pad, up.x.up);
   const int skew = floor_mod(up.y.up - 1 - down.y.pad - up.y.pad, up.y.up);
-  plan.lead = round_up(skew, down.y.down);
-  plan.delay = skew % 2;
-  const PartialSums partial(problem, int64_t{plan.segments} * plan.output_lanes, call);
+  params.lead = round_up(skew, down.y.down);
+  params.delay = skew % 2;
+  const bool may_spoil = has_short_filter(problem);
+  params.saw_non_finite = may_spoil ? call.scratch<int>(1) : nullptr;
+  const PartialSums partial(problem, int64_t{params.segments} * params.output_lanes, call);
   if (!call.start("strips")) return;
   clear_spare_pieces(problem, call);
-  launch(call, up.dtype == DType::f16 ? quad_kernel<Half, Upper, Downer> : quad_kernel<float, Upper, Downer>,
-         {ceil_div(warps, kWarps) * plan.segments, kThreads}, problem, plan, partial);
-  partial.finish(problem, call);
+  if (may_spoil) launch(call, clear_kernel, {1, 1}, params.saw_non_finite);
+  launch(call,
+         up.input.elements.dtype == DType::f16 ? quad_kernel<Half, Upper, Downer> : quad_kernel<float, Upper, Downer>,
+         Grid{ceil_div(warps, kWarps) * params.segments, kThreads}.with_pdl(may_spoil), problem, params, partial);
+  if (may_spoil) redo_non_finite(problem, PieceLayout::rows, params.saw_non_finite, call);
+  partial.finish(problem, may_spoil, call);
 }
 
 template <typename Upper, int Down>
@@ -267,15 +280,8 @@ void run_with_upper(const Problem& problem, Call& call) {
 
 }  // namespace
 
-bool filter_by_strips(Problem problem, const Sides& sides, Call& call) {
-  if (problem.down.dtype == DType::f64 || sides.input.count() == 0 || sides.output.count() == 0) return false;
-  if ((!problem.up.separable && problem.up.x.up != 2) || (!problem.down.separable && problem.down.x.down != 2))
-    return false;
-  return with_fast_factors(problem, [&](auto up, auto down) {
-    // Cards that have bf16 have tensor cores, so it is too rare here for kernels of its own.
-    const DType dtype = problem.up.dtype == DType::f16 ? DType::f16 : DType::f32;
-    problem.up.input.elements = any_floats(call.input(sides.input, dtype));
-    problem.down.output.elements = any_floats(call.output(sides.output, dtype));
+void filter_by_strips(const Problem& problem, Call& call) {
+  with_factors(problem, [&](auto up, auto down) {
     if constexpr (up == 2) {
       if (!problem.up.separable) return run_with_upper<DenseUp, down>(problem, call);
     }

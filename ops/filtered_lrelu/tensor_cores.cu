@@ -8,20 +8,30 @@
 //     narrow[x", y']  = down along x   * samples[y', x']^T   the transposition is free
 //     output[x", y"] += narrow[x", y'] * down along y
 //
-// Pieces come in tiles of 16 x 32 samples, in which each lane has one word for the samples that it holds.
+// Each is mma.m16n8k16: accumulators [M, N] += A [M, K] * B [K, N]. All three are made of 8 x 8 blocks, of which lane
+// 4 g + t holds two elements (the PTX manual, "Matrix Fragments for mma.m16n8k16"):
+//
+//     accumulators   row g, columns 2 t and 2 t + 1    [0, 1] above [2, 3]
+//     A              row g, columns 2 t and 2 t + 1    x above y, then z above w
+//     B              column g, rows 2 t and 2 t + 1    the first word above the second
+//
+// So two sets of accumulators, rounded to pairs, are an A. The same pairs taken as a B are the transposed matrix.
+//
+// A band is mostly zeros, so an element that is not finite spoils its whole block. `redo_non_finite` mends that.
 #include "core/cuda/pairs.cuh"
-#include "filtered_lrelu/strip_plan.cuh"
+#include "filtered_lrelu/tensor_cores.cuh"
 
 namespace fatops::detail::filtered {
 namespace {
 
-constexpr int kWarps = 4;
+using tensor_cores::kWarps;
 
-using Sums = float[4];
+using Accumulators = float[4];
 
 template <typename T>
-__device__ __forceinline__ void multiply(Sums& sums, const Fragment& left, uint32_t upper, uint32_t lower) {
-  ptx::mma_16x8x16<T>(sums, {left.x, left.y, left.z, left.w}, {upper, lower});
+__device__ __forceinline__ void multiply(Accumulators& accumulators, const Fragment& a, uint32_t b_upper,
+                                         uint32_t b_lower) {
+  ptx::mma_16x8x16<T>(accumulators, {a.x, a.y, a.z, a.w}, {b_upper, b_lower});
 }
 
 // The first term stands apart, so that its products start from the constant zero and no register is cleared.
@@ -32,9 +42,9 @@ __device__ __forceinline__ void for_each_term(const Term* term, int count, const
   while (--count > 0) body(*++term);
 }
 
-// Two results side by side, as a left operand.
+// Two results side by side, as an operand A.
 template <typename T>
-__device__ __forceinline__ Fragment as_left(const Sums& first, const Sums& second) {
+__device__ __forceinline__ Fragment as_a(const Accumulators& first, const Accumulators& second) {
   return {pair_of<T>(first[0], first[1]), pair_of<T>(first[2], first[3]), pair_of<T>(second[0], second[1]),
           pair_of<T>(second[2], second[3])};
 }
@@ -45,17 +55,17 @@ class Strip {
   using Samples = uint32_t[2 * S::kOctets];  // [octet][upper or lower 8 rows]
 
  public:
-  __device__ Strip(const Problem& problem, const StripPlan& plan, typename S::Shared& shared, int task)
-      : problem_(problem), plan_(plan), shared_(shared), lane_(warp_lane()) {
+  __device__ Strip(const Problem& problem, const StripParams& params, typename S::Shared& shared, int task)
+      : problem_(problem), params_(params), shared_(shared), lane_(warp_lane()) {
     int plane = task;
-    const int strip = plan.strips.split(plane);
-    first_block_ = plan.segments.split(plane) * plan.blocks_per_segment;
+    const int strip = params.strips.split(plane);
+    first_block_ = params.segments.split(plane) * params.blocks_per_segment;
     int image = plane;
-    const auto bias = problem.bias_of<float>(plan.channels.split(image));
+    const auto bias = problem.bias_of<float>(params.channels.split(image));
     bias_ = pair_of<T>(bias, bias);
 
-    const int input_column = plan.up.x.input + strip * (S::kOutputs * Down / Up) + 2 * lane_;
-    input_row_ = plan.up.y.input + first_block_ * (kBlockRows * Down / Up);
+    const int input_column = params.up.x.input + strip * (S::kOutputs * Down / Up) + 2 * lane_;
+    input_row_ = params.up.y.input + first_block_ * (kBlockRows * Down / Up);
     input_ = words_of(problem.up.input) +
              ((int64_t{plane} * problem.up.y.in + input_row_) * problem.up.x.in + input_column) / 2;
 #pragma unroll
@@ -65,18 +75,18 @@ class Strip {
       readable_rows_[load] = wanted ? problem.up.y.in : 0;
     }
 
-    const int output_column = plan.down.x.output + strip * S::kOutputs + 2 * lane_;
-    output_row_ = plan.down.y.output + first_block_ * kBlockRows;
+    const int output_column = params.down.x.output + strip * S::kOutputs + 2 * lane_;
+    output_row_ = params.down.y.output + first_block_ * kBlockRows;
     output_ = words_of(problem.down.output) +
               ((int64_t{plane} * problem.down.y.out + output_row_) * problem.down.x.out + output_column) / 2;
     writable_rows_ = 2 * lane_ < S::kOutputs && within(output_column, problem.down.x.out) ? problem.down.y.out : 0;
 
-    tile_row_ = plan.up.y.output / kStepRows + first_block_ * S::kStepsPerBlock;
-    tile_column_ = plan.up.x.output / kTileColumns + strip * S::kOwnTiles;
-    tile_ = ((int64_t{plane} * plan.tiles_down + tile_row_) * plan.tiles_across + tile_column_) * kWarpSize + lane_;
+    tile_row_ = params.up.y.output / kStepRows + first_block_ * S::kStepsPerBlock;
+    tile_column_ = params.up.x.output / kTileColumns + strip * S::kOwnTiles;
+    tile_ = ((int64_t{plane} * params.tiles_down + tile_row_) * params.tiles_across + tile_column_) * kWarpSize + lane_;
     // The last tile is the next strip's first, which has all of it.
-    const bool shares_last = problem.mode == Mode::record && strip + 1 < plan.strips.value();
-    tiles_end_ = lesser(plan.tiles_across, tile_column_ + (shares_last ? S::kOwnTiles : S::kTiles));
+    const bool shares_last = problem.mode == Mode::record && strip + 1 < params.strips.value();
+    tiles_end_ = lesser(params.tiles_across, tile_column_ + (shares_last ? S::kOwnTiles : S::kTiles));
   }
 
   // Returns the sum of the outputs that this lane wrote, if the problem has sums.
@@ -88,8 +98,10 @@ class Strip {
       fetch();
     }
     // A block of outputs is begun by one group of steps and ended by the next.
-    const int steps = (lesser(plan_.blocks_per_segment, plan_.blocks - first_block_) + 1) * S::kStepsPerBlock;
-    const int up_terms = __ldg(&plan_.bands[0].count), down_terms = __ldg(&plan_.bands[1].count);
+    const int steps = (lesser(params_.blocks_per_segment, params_.blocks - first_block_) + 1) * S::kStepsPerBlock;
+    pdl_wait();
+    const int up_terms = __ldcg(&params_.bands[0].count), down_terms = __ldcg(&params_.bands[1].count);
+    // The mainloop.
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       stash((step * S::kNewRows - S::kNewRows) & (kStepRows - 1));
@@ -105,8 +117,9 @@ class Strip {
       downsample(samples, down_terms, step % S::kStepsPerBlock);
       if (step % S::kStepsPerBlock == S::kStepsPerBlock - 1) end_block(step >= S::kStepsPerBlock);
       ++tile_row_;
-      tile_ += int64_t{plan_.tiles_across} * kWarpSize;
+      tile_ += int64_t{params_.tiles_across} * kWarpSize;
     }
+    if (writable_rows_ != 0 && probe_ != 0) *params_.saw_non_finite = 1;
     return sum_;
   }
 
@@ -118,7 +131,7 @@ class Strip {
   // Starts to load the next rows of inputs. The padding gets the negated bias, which `stash` then turns to zero.
   __device__ void fetch() {
 #pragma unroll
-    for (int row = 0; row < S::kNewRows; ++row, ++input_row_, input_ = row_at(input_, 1, plan_.input_pitch)) {
+    for (int row = 0; row < S::kNewRows; ++row, ++input_row_, input_ = row_at(input_, 1, params_.input_pitch)) {
 #pragma unroll
       for (int load = 0; load < S::kLoadsPerRow; ++load) {
         fetched_[row][load] =
@@ -139,41 +152,43 @@ class Strip {
   }
 
   __device__ void upsample(int step, int terms, Samples& samples) const {
+    // ldmatrix takes one row of a block from each lane: the 16 rows of the ring, and then the same 8 columns on.
+    // Transposed, the four blocks are two operands B.
     uint32_t inputs[S::kInputPairs][4];
     const uint32_t* row = shared_.inputs[(step * S::kNewRows + lane_) % kStepRows] + lane_ / kStepRows * 4;
 #pragma unroll
     for (int pair = 0; pair < S::kInputPairs; ++pair) ptx::load_matrices_transposed(inputs[pair], row + pair * 8);
     __syncwarp();
 
-    Sums sums[S::kOctets] = {};
-    for_each_term(plan_.bands[0].terms, terms, [&](const Term& term) {
+    Accumulators accumulators[S::kOctets] = {};
+    for_each_term(params_.bands[0].terms, terms, [&](const Term& term) {
       const Fragment along_y = __ldg(&term.first[0][lane_]);
       Fragment along_x[Up / 2];
 #pragma unroll
       for (int index = 0; index < Up / 2; ++index) along_x[index] = __ldg(&term.second[index][lane_]);
-      Sums tall[S::kWindows + 1] = {};
+      Accumulators tall[S::kWindows + 1] = {};
 #pragma unroll
       for (int block = 0; block <= S::kWindows; ++block) {
         multiply<T>(tall[block], along_y, inputs[block / 2][block % 2 * 2], inputs[block / 2][block % 2 * 2 + 1]);
       }
 #pragma unroll
       for (int octet = 0; octet < S::kOctets; octet += 2) {
-        const Fragment window = as_left<T>(tall[octet / Up], tall[octet / Up + 1]);
+        const Fragment window = as_a<T>(tall[octet / Up], tall[octet / Up + 1]);
         const Fragment& taps = along_x[octet % Up / 2];
-        multiply<T>(sums[octet], window, taps.x, taps.y);
-        multiply<T>(sums[octet + 1], window, taps.z, taps.w);
+        multiply<T>(accumulators[octet], window, taps.x, taps.y);
+        multiply<T>(accumulators[octet + 1], window, taps.z, taps.w);
       }
     });
 #pragma unroll
     for (int index = 0; index < 2 * S::kOctets; ++index) {
-      samples[index] = pair_of<T>(sums[index / 2][index % 2 * 2], sums[index / 2][index % 2 * 2 + 1]);
+      samples[index] = pair_of<T>(accumulators[index / 2][index % 2 * 2], accumulators[index / 2][index % 2 * 2 + 1]);
     }
   }
 
   // Calls `body(tile, its word for this lane)` for the tiles of this step that exist.
   template <typename Body>
   __device__ __forceinline__ void for_each_tile(const Body& body) const {
-    const int end = within(tile_row_, plan_.tiles_down) ? greater(tiles_end_, 0) : 0;
+    const int end = within(tile_row_, params_.tiles_down) ? greater(tiles_end_, 0) : 0;
 #pragma unroll
     for (int tile = 0; tile < S::kTiles; ++tile) {
       if (within(tile_column_ + tile, end))
@@ -181,23 +196,29 @@ class Strip {
     }
   }
 
-  // Bit i of a word's four bytes says of the tile's pair i: first negative, second negative, first clamped, second
-  // clamped.
+  // The pieces are in `PieceLayout::fragments`.
   __device__ void act(Samples& samples, uint32_t (&pieces)[S::kTiles]) const {
-    const uint32_t slopes = plan_.slopes, clamps = plan_.clamps, ones = pair_of<T>(1, 1);
+    // A prmt selector has a nibble for each byte of the result, the lowest first. Nibble n takes byte n of the two
+    // words, and 8 + n fills the result's byte with that byte's top bit.
+    constexpr uint32_t kMasksFromBytes0And1 = 0x9988;  // 8, 8, 9, 9: all ones in a half whose byte has its top bit set.
+    constexpr uint32_t kMasksFromBytes2And3 = 0xbbaa;  // 10, 10, 11, 11.
+    constexpr uint32_t kSignsOfFourHalves = 0xfdb9;    // 9, 11, 13, 15: the top bits of bytes 1, 3, 5 and 7.
+    const uint32_t slopes = params_.slopes, clamps = params_.clamps, ones = pair_of<T>(1, 1);
     const auto leaky = [&](uint32_t pair) { return greater_of_pairs<T>(pair, multiply_pairs<T>(pair, slopes)); };
     if (problem_.mode == Mode::replay) {
 #pragma unroll
       for (int index = 0; index < 2 * S::kOctets; ++index) {
-        const uint32_t bits = pieces[index / 8] << (7 - index % 8);
-        const uint32_t negative = ptx::permute_bytes(bits, 0, 0x9988), clamped = ptx::permute_bytes(bits, 0, 0xbbaa);
+        const uint32_t bits = pieces[index / 8] << (7 - index % 8);  // This pair's, at the top of each byte.
+        const uint32_t negative = ptx::permute_bytes(bits, 0, kMasksFromBytes0And1);
+        const uint32_t clamped = ptx::permute_bytes(bits, 0, kMasksFromBytes2And3);
         samples[index] = multiply_pairs<T>(samples[index], (negative & slopes) | (~negative & ones)) & ~clamped;
       }
     } else if (problem_.mode == Mode::record) {
 #pragma unroll
       for (int index = 0; index < 2 * S::kOctets; ++index) {
         const uint32_t unclamped = leaky(samples[index]);
-        const uint32_t bits = ptx::permute_bytes(samples[index], room_below<T>(clamps, unclamped), 0xfdb9);
+        // A sample is clamped where the room below the clamp is negative.
+        const uint32_t bits = ptx::permute_bytes(samples[index], room_below<T>(clamps, unclamped), kSignsOfFourHalves);
         pieces[index / 8] |= bits & 0x01010101U << index % 8;
         samples[index] = clamp_pairs<T>(unclamped, clamps);
       }
@@ -210,21 +231,22 @@ class Strip {
   }
 
   __device__ void downsample(const Samples& samples, int terms, int phase) {
-    for_each_term(plan_.bands[1].terms, terms, [&](const Term& term) {
+    for_each_term(params_.bands[1].terms, terms, [&](const Term& term) {
       const Fragment along_y = __ldg(&term.second[phase][lane_]);
-      Sums narrow[S::kOutputBlocks][2] = {};
+      Accumulators narrow[S::kOutputBlocks][2] = {};
 #pragma unroll
       for (int part = 0; part < S::kSpan; ++part) {
         const Fragment along_x = __ldg(&term.first[part][lane_]);
 #pragma unroll
         for (int index = 0; index < 2 * S::kOutputBlocks; ++index) {
+          // N is the upper or lower 8 rows. K is 16 columns, two octets, so the B's words are two pairs apart.
           const int pair = (index / 2 * Down + part) * 4 + index % 2;
           multiply<T>(narrow[index / 2][index % 2], along_x, samples[pair], samples[pair + 2]);
         }
       }
 #pragma unroll
       for (int block = 0; block < S::kOutputBlocks; ++block) {
-        const Fragment rows = as_left<T>(narrow[block][0], narrow[block][1]);
+        const Fragment rows = as_a<T>(narrow[block][0], narrow[block][1]);
         multiply<T>(begun_[block], rows, along_y.x, along_y.y);
         multiply<T>(ending_[block], rows, along_y.z, along_y.w);
       }
@@ -240,7 +262,8 @@ class Strip {
     }
   }
 
-  // Through shared memory, so that each store covers one run of a row.
+  // The epilogue. The accumulators are transposed, with M along x. They go through shared memory, so that each store
+  // covers one run of a row.
   __device__ void write_block() {
 #pragma unroll
     for (int octet = 0; octet < 2 * S::kOutputBlocks; ++octet) {
@@ -248,9 +271,12 @@ class Strip {
       shared_.outputs[lane_ / 4][octet * 4 + lane_ % 4] = ptx::transpose_matrix(pair_of<T>(pair[0], pair[1]));
     }
     __syncwarp();
+    // What is not finite before the last pass reaches all the rows of a block, so one row is enough to look at.
+    const uint32_t first_row = shared_.outputs[0][lesser(lane_, S::kOutputs / 2 - 1)];
+    probe_ = add_pairs<T>(probe_, multiply_pairs<T>(first_row, 0));
     uint32_t written[kBlockRows];
 #pragma unroll
-    for (int row = 0; row < kBlockRows; ++row, ++output_row_, output_ = row_at(output_, 1, plan_.output_pitch)) {
+    for (int row = 0; row < kBlockRows; ++row, ++output_row_, output_ = row_at(output_, 1, params_.output_pitch)) {
       const bool inside = within(output_row_, writable_rows_);
       written[row] = inside ? shared_.outputs[row][lane_] : 0;
       if (inside) *output_ = written[row];
@@ -261,7 +287,7 @@ class Strip {
   }
 
   const Problem& problem_;
-  const StripPlan& plan_;
+  const StripParams& params_;
   typename S::Shared& shared_;
   int lane_;
   int first_block_;
@@ -274,19 +300,21 @@ class Strip {
   int readable_rows_[S::kLoadsPerRow], writable_rows_;  // 0 where the lane's column is outside.
   int tile_column_, tiles_end_;
   uint32_t fetched_[S::kNewRows][S::kLoadsPerRow] = {};
-  Sums begun_[S::kOutputBlocks] = {};
-  Sums ending_[S::kOutputBlocks] = {};
+  Accumulators begun_[S::kOutputBlocks] = {};
+  Accumulators ending_[S::kOutputBlocks] = {};
   float sum_ = 0;
+  uint32_t probe_ = 0;  // A pair of sums of 0 times an output, so +0 or NaN.
 };
 
 template <typename T, int Up, int Down>
-__global__ void __launch_bounds__(kWarps* kWarpSize, Down == 2 ? 3 : 2)
-    strip_kernel(const Problem problem, const StripPlan plan, const PartialSums partial) {
+__global__ void __launch_bounds__(kWarps* kWarpSize, tensor_cores::kBlocksPerSm<Down>)
+    strip_kernel(const Problem problem, const StripParams params, const PartialSums partial) {
   if constexpr (FATOPS_ARCH >= kTensorCoreArch) {
     __shared__ typename Shape<Up, Down>::Shared shared[kWarps];
+    pdl_launch_dependents();
     const auto task = static_cast<int>(global_thread() / kWarpSize);
-    if (task >= plan.tasks) return;
-    partial.add_warp(task, Strip<T, Up, Down>(problem, plan, shared[block_thread() / kWarpSize], task).run());
+    if (task >= params.tasks) return;
+    partial.add_warp(task, Strip<T, Up, Down>(problem, params, shared[block_thread() / kWarpSize], task).run());
   }
 }
 
@@ -299,58 +327,45 @@ void place_axis(const Axis& up, const Axis& down, int tile, int word, Origin& up
 
 template <int Up, int Down>
 void run(const Problem& problem, Call& call) {
-  StripPlan plan{};
-  place_axis(problem.up.x, problem.down.x, kTileColumns, 2, plan.up.x, plan.down.x);
-  place_axis(problem.up.y, problem.down.y, kStepRows, 1, plan.up.y, plan.down.y);
-  const int64_t strips = ceil_div(problem.down.x.out - plan.down.x.output, Shape<Up, Down>::kOutputs);
-  plan.blocks = ceil_div(problem.down.y.out - plan.down.y.output, kBlockRows);
-  // Each segment repeats one block's work. Long ones would leave multiprocessors idle at the end.
-  constexpr int kTasksPerMultiprocessor = 128, kFewestBlocks = 8;
-  const int64_t wanted =
-      ceil_div(int64_t{kTasksPerMultiprocessor} * call.gpu().multiprocessors, problem.planes() * strips);
-  plan.blocks_per_segment =
-      ceil_div(plan.blocks, static_cast<int>(lesser<int64_t>(wanted, ceil_div(plan.blocks, kFewestBlocks))));
-  const int64_t segments = ceil_div(plan.blocks, plan.blocks_per_segment);
+  StripParams params{};
+  place_axis(problem.up.x, problem.down.x, kTileColumns, 2, params.up.x, params.down.x);
+  place_axis(problem.up.y, problem.down.y, kStepRows, 1, params.up.y, params.down.y);
+  const int64_t strips = ceil_div(problem.down.x.out - params.down.x.output, Shape<Up, Down>::kOutputs);
+  params.blocks = ceil_div(problem.down.y.out - params.down.y.output, kBlockRows);
+  params.blocks_per_segment = blocks_per_segment(params.blocks, problem.planes() * strips, call.gpu());
+  const int64_t segments = ceil_div(params.blocks, params.blocks_per_segment);
   const int64_t tasks = problem.planes() * strips * segments;
   if (tasks > INT32_MAX) reject("the operands must fit 2^31 strips, got ", tasks);
-  plan.tasks = static_cast<int>(tasks);
-  plan.strips = Divisor(strips);
-  plan.segments = Divisor(segments);
-  plan.channels = Divisor(problem.up.channels);
-  plan.tiles_across = ceil_div(problem.up.x.out, kTileColumns);
-  plan.tiles_down = ceil_div(problem.up.y.out, kStepRows);
-  plan.input_pitch = 2 * problem.up.x.in;
-  plan.output_pitch = 2 * problem.down.x.out;
+  params.tasks = static_cast<int>(tasks);
+  params.strips = Divisor(strips);
+  params.segments = Divisor(segments);
+  params.channels = Divisor(problem.up.channels);
+  params.tiles_across = ceil_div(problem.up.x.out, kTileColumns);
+  params.tiles_down = ceil_div(problem.up.y.out, kStepRows);
+  params.input_pitch = 2 * problem.up.x.in;
+  params.output_pitch = 2 * problem.down.x.out;
   const auto twice = [&](double value) {
     return 0x10001U * (problem.up.dtype == DType::f16 ? narrow<Half>(value).bits : narrow<BFloat16>(value).bits);
   };
-  plan.slopes = twice(problem.slope);
-  plan.clamps = twice(problem.clamp);
+  params.slopes = twice(problem.slope);
+  params.clamps = twice(problem.clamp);
   auto* bands = call.scratch<Bands>(2);
-  plan.bands = bands;
+  params.bands = bands;
+  params.saw_non_finite = call.scratch<int>(1);
   const PartialSums partial(problem, strips * segments, call);
   if (!call.start("tensor cores")) return;
 
-  make_bands(problem, plan.up, plan.down, bands, call);
+  make_bands(problem, params.up, params.down, bands, params.saw_non_finite, call);
   launch(call, problem.up.dtype == DType::f16 ? strip_kernel<Half, Up, Down> : strip_kernel<BFloat16, Up, Down>,
-         {ceil_div(tasks, kWarps), kWarps * kWarpSize}, problem, plan, partial);
-  partial.finish(problem, call);
+         Grid{ceil_div(tasks, kWarps), kWarps * kWarpSize}.with_pdl(), problem, params, partial);
+  redo_non_finite(problem, PieceLayout::fragments, params.saw_non_finite, call);
+  partial.finish(problem, true, call);
 }
 
 }  // namespace
 
-bool filter_on_tensor_cores(Problem problem, const Sides& sides, Call& call) {
-  // The gain goes into the taps, which must stay well inside the range of fp16.
-  const double gain = problem.up.gain / problem.up.x.up / problem.up.x.up;
-  const bool fits = call.gpu().image.arch >= kTensorCoreArch && size_of(problem.up.dtype) == 2 && problem.slope <= 1 &&
-                    gain >= 0x1p-4 && gain <= 0x1p8 && problem.up.x.in % 2 == 0 && problem.down.x.out % 2 == 0 &&
-                    greater(problem.up.x.in, problem.down.x.out) < 1 << 30 && sides.input.count() > 0 &&
-                    sides.output.count() > 0;
-  return fits && with_fast_factors(problem, [&](auto up, auto down) {
-           problem.up.input.elements = any_floats(call.input(sides.input));
-           problem.down.output.elements = any_floats(call.output(sides.output));
-           run<up, down>(problem, call);
-         });
+void filter_on_tensor_cores(const Problem& problem, Call& call) {
+  with_factors(problem, [&](auto up, auto down) { run<up, down>(problem, call); });
 }
 
 }  // namespace fatops::detail::filtered

@@ -6,6 +6,7 @@
 #include "core/cuda/packs.cuh"
 #include "flow_projection/holes.cuh"
 #include "flow_projection/problem.h"
+#include "flow_projection/tuning.h"
 
 namespace fatops::detail {
 
@@ -14,7 +15,6 @@ template const void* marker_kernel<Operator::flow_projection>();
 namespace projection {
 namespace {
 
-constexpr int kThreads = 256;
 constexpr int kRowsPerWarp = kTileSide / (kThreads / kWarpSize);
 
 template <typename Real>

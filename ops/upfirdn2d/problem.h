@@ -75,8 +75,10 @@ struct Passes {
   Problem of[2];
 };
 
-// Two passes, with workspace between them, where the filter is separable and long enough to pay for the second trip
-// through memory.
+// Whether the filter is separable, and long enough to pay for a second trip through memory.
+bool needs_two_passes(const Problem& problem);
+
+// Reserves the workspace between two passes.
 Passes plan_passes(const Problem& problem, Call& call);
 
 template <Isa>

@@ -80,8 +80,9 @@ class RowWindow {
 };
 
 // Writes N consecutive results of a row, of which those in [begin, end) exist. Neighbouring lanes hold neighbouring
-// runs, so where a row is misaligned each takes the end of its left neighbour's run and stores one aligned pack.
-// Every lane of the warp must call `store`.
+// runs, so where a row is misaligned each skips to its first aligned address, takes the start of its right neighbour's
+// run, and stores one aligned pack. What no such pack covers is stored singly. Every lane of the warp must call
+// `store`.
 template <typename T, int N>
 class RowWriter {
   static constexpr int kSize = sizeof(T);
@@ -91,47 +92,54 @@ class RowWriter {
  public:
   // `has_left`, `has_right`: whether that lane holds the adjacent run of the same row.
   __device__ RowWriter(int begin, int end, bool has_left, bool has_right)
-      : begin_(has_left ? begin : greater(begin, 0)), end_(end), has_right_(has_right) {}
+      : existing_(bits(begin, end)),
+        own_packs_(bits(begin, end - N + 1) & (has_right ? ~0U : 1U)),
+        left_packs_(has_left ? bits(begin + N, end + 1) : 0) {}
 
   __device__ __forceinline__ void store(T* first, bool row_exists, const float (&values)[N][1]) const {
     float flat[N];
 #pragma unroll
     for (int index = 0; index < N; ++index) flat[index] = values[index][0];
     const Pack<T, N> own = narrow_pack<T>(flat);
-    const auto behind = static_cast<int>(reinterpret_cast<uintptr_t>(first) % kBytes / kSize);
-    if (__all_sync(kWholeWarp, behind == 0) != 0) {
-      if (row_exists) store_part(first, own, begin_, end_);
+    const unsigned skipped = -static_cast<unsigned>(reinterpret_cast<uintptr_t>(first)) % kBytes / kSize;
+    if (__all_sync(kWholeWarp, skipped == 0) != 0) {
+      if (row_exists) (own_packs_ & 1) != 0 ? own.store(first) : store_singly(first, own, existing_);
       return;
     }
-    // The left neighbour's run, then this one's, then a spare run so that the ends can be shifted out too.
-    uint32_t words[3 * kWords + 1] = {};
-    memcpy(&words[kWords], &own, kBytes);
+    uint32_t words[2 * kWords];
+    memcpy(words, &own, kBytes);
 #pragma unroll
-    for (int word = 0; word < kWords; ++word) words[word] = __shfl_up_sync(kWholeWarp, words[kWords + word], 1);
+    for (int word = 0; word < kWords; ++word) words[kWords + word] = __shfl_down_sync(kWholeWarp, words[word], 1);
     if (!row_exists) return;
-    const int lead = behind == 0 ? N : behind;  // The elements of the first pack that come from the left.
-    shift_down<kSize, kBytes>(words, (N - lead) * kSize);
-    Pack<T, N> packs[2];
-    memcpy(packs, words, sizeof(packs));
-    if (behind == 0) return store_part(first, own, begin_, end_);
-    store_part(first - lead, packs[0], begin_ + lead, end_ + lead);
-    if (!has_right_) store_part(first - lead + N, packs[1], begin_ + lead - N, lesser(end_, N) + lead - N);
+    shift_down<kSize, kBytes>(words, skipped * kSize);
+    Pack<T, N> aligned;
+    memcpy(&aligned, words, kBytes);
+    const bool has_pack = (own_packs_ >> skipped & 1) != 0, left_has_pack = (left_packs_ >> skipped & 1) != 0;
+    if (has_pack) aligned.store(first + skipped);
+    const unsigned tail = ~0U << skipped;
+    const unsigned rest = existing_ & ((has_pack ? 0 : tail) | (left_has_pack ? 0 : ~tail));
+    if (rest != 0) store_singly(first, own, rest);
   }
 
  private:
-  static __device__ __forceinline__ void store_part(T* to, const Pack<T, N>& pack, int begin, int end) {
-    if (begin <= 0 && end >= N) return pack.store(to);
+  // The bits from `begin` up to `end`, of the low N.
+  static __device__ __forceinline__ unsigned bits(int begin, int end) {
+    return ~0U << lesser(greater(begin, 0), N) & ~(~0U << lesser(greater(end, 0), N));
+  }
+
+  static __device__ __forceinline__ void store_singly(T* to, const Pack<T, N>& pack, unsigned wanted) {
     T elements[N];
     memcpy(elements, &pack, sizeof(pack));
 #pragma unroll
     for (int index = 0; index < N; ++index) {
-      if (index >= begin && index < end) to[index] = elements[index];
+      if ((wanted >> index & 1) != 0) to[index] = elements[index];
     }
   }
 
-  int begin_;
-  int end_;
-  bool has_right_;
+  unsigned existing_;  // A bit for each element.
+  // A bit for each number of skipped elements, which says whether this lane, or its left neighbour, has a whole pack.
+  unsigned own_packs_;
+  unsigned left_packs_;
 };
 
 }  // namespace fatops::detail::resample

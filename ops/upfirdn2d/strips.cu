@@ -1,21 +1,16 @@
 // A thread owns a few output columns and walks down a strip of rows. Each input row is read once and added to all the
 // output rows that it reaches, which wait in registers. There is no shared memory and no barrier, and threads are
 // numbered straight through columns, strips and planes, so narrow planes waste no lanes.
-#include "upfirdn2d/plan.h"
-#include "upfirdn2d/strips.cuh"
-
 #include "core/cuda/divisor.cuh"
 #include "core/layout.h"
+#include "upfirdn2d/kernels.cuh"
 #include "upfirdn2d/rows.cuh"
 
 namespace fatops::detail::resample {
 namespace {
 
-constexpr int kThreads = 128;
-constexpr int kWantedThreadsPerSm = 1536;
-constexpr int kMaxSteps = 32;
-constexpr int kRowsAhead = 6;
-constexpr int kInterleavedChannels = 4;
+using strips::kRowsAhead;
+using strips::kThreads;
 
 // `Channels` per thread is 1 for planar arrays, and kInterleavedChannels for channels_last.
 template <typename T, int Up, int Down, int Taps, int Channels>
@@ -29,6 +24,7 @@ struct Shape {
   static constexpr int kWindow = ((kColumns - 1) * Down + Taps - 1) / Up + 1;
   // A step reads Down input rows and finishes Up output rows, which have then been through kStages steps.
   static constexpr int kStages = Taps / (Up * Down);
+  static constexpr int kBlocksPerSm = strips::blocks_per_sm(FATOPS_ARCH, sizeof(T), Down, Taps, Channels > 1);
 };
 
 // Origins are shifted so that every thread meets the filter in the same phase.
@@ -108,16 +104,16 @@ class Filter {
 #pragma unroll
       for (int phase = 0; phase < S::kUp; ++phase) {
         const int tap = stage * S::kUp * S::kDown + part + S::kUp - 1 - phase;
-        Row& sums = waiting[stage][phase];
+        Row& accumulators = waiting[stage][phase];
         if (part == 0) {
-          each(sums, [&](float& sum, int column, int channel) {
+          each(accumulators, [&](float& sum, int column, int channel) {
             sum = stage == 0 ? 0 : waiting[greater(stage - 1, 0)][phase][column][channel];
           });
         }
         if constexpr (S::kSeparable) {
-          each(sums, [&](float& sum, int column, int channel) { sum += taps_[tap] * across[column][channel]; });
+          each(accumulators, [&](float& sum, int column, int channel) { sum += taps_[tap] * across[column][channel]; });
         } else {
-          convolve(window, &taps_[tap * S::kTaps], sums);
+          convolve(window, &taps_[tap * S::kTaps], accumulators);
         }
       }
     }
@@ -135,10 +131,10 @@ class Filter {
     }
   }
 
-  static __device__ __forceinline__ void convolve(const Window& window, const float* taps, Row& sums) {
+  static __device__ __forceinline__ void convolve(const Window& window, const float* taps, Row& accumulators) {
 #pragma unroll
     for (int tap = 0; tap < S::kTaps; ++tap) {
-      each(sums, [&](float& sum, int column, int channel) {
+      each(accumulators, [&](float& sum, int column, int channel) {
         const int position = column * S::kDown + tap;
         if (position % S::kUp == 0) sum += taps[tap] * window[position / S::kUp][channel];
       });
@@ -150,7 +146,7 @@ class Filter {
 };
 
 template <typename T, typename S>
-__global__ void __launch_bounds__(kThreads) strip_kernel(const Problem problem, const Strips strips) {
+__global__ void __launch_bounds__(kThreads, S::kBlocksPerSm) strip_kernel(const Problem problem, const Strips strips) {
   const bool real = global_thread() < strips.threads;
   int plane = real ? static_cast<int>(global_thread()) : strips.threads - 1;
   const int channel = S::kChannels > 1 ? strips.channel_groups.split(plane) * S::kChannels : 0;
@@ -189,7 +185,6 @@ __global__ void __launch_bounds__(kThreads) strip_kernel(const Problem problem, 
     }
   }();
 
-  // Registers hold only the next step's rows, which is too few bytes in flight to keep the memory busy.
   const int64_t prefetch_offset =
       (lesser(greater(in_column, 0), problem.x.in - 1) - in_column) * problem.input.column_stride;
   const auto prefetch = [&](int rows) {
@@ -210,6 +205,7 @@ __global__ void __launch_bounds__(kThreads) strip_kernel(const Problem problem, 
 
   const Filter<S> filter(problem);
   typename Filter<S>::Row waiting[S::kStages][S::kUp] = {};
+  // The mainloop. Its first steps only fill the stages.
 #pragma unroll 1
   for (int step = 1 - S::kStages; step < strips.steps; ++step) {
 #pragma unroll
@@ -238,13 +234,8 @@ SkippedRows launch_strips(const Problem& problem, const Call& call) {
   const int64_t planes = S::kChannels > 1 ? problem.batch : problem.batch * problem.channels;
   const int64_t runs = ceil_div(problem.x.out - strips.first_column, S::kColumns);
   const int all_steps = ceil_div(problem.y.out - strips.first_row, S::kUp);
-
-  // Long strips waste less on the rows that fill the stages; short ones give a small problem enough threads.
-  const int64_t wanted_threads = int64_t{call.gpu().multiprocessors} * kWantedThreadsPerSm;
-  const int64_t even_steps = groups * planes * runs * all_steps / wanted_threads;
-  const int64_t steps = lesser<int64_t>(greater<int64_t>(even_steps, 2 * S::kStages), kMaxSteps);
-  const int64_t count = ceil_div<int64_t>(all_steps, steps);
-  strips.steps = static_cast<int>(ceil_div<int64_t>(all_steps, count));
+  strips.steps = steps_per_strip(problem, all_steps, groups * planes * runs, S::kStages, call.gpu());
+  const int64_t count = ceil_div(all_steps, strips.steps);
   strips.channel_groups = Divisor(groups);
   strips.runs = Divisor(runs);
   strips.strips = Divisor(count);
@@ -262,56 +253,25 @@ SkippedRows launch_strips(const Problem& problem, const Call& call) {
 }
 
 template <typename T, int Taps, int Channels>
-StripKernel find_for_factors(int up, int down, const char* name) {
-  if (up == 2 && down == 1) return {name, launch_strips<T, Shape<T, 2, 1, Taps, Channels>>};
-  if (up == 1 && down == 2) return {name, launch_strips<T, Shape<T, 1, 2, Taps, Channels>>};
+SkippedRows launch_for_factors(const Problem& problem, const Call& call) {
   if constexpr (Taps == 4) {
-    if (up == 1 && down == 1) return {name, launch_strips<T, Shape<T, 1, 1, Taps, Channels>>};
+    if (problem.x.up == problem.x.down) return launch_strips<T, Shape<T, 1, 1, Taps, Channels>>(problem, call);
   }
-  return {};
-}
-
-View view_of(const Problem& problem, const Planes& planes, int height, int width) {
-  return {planes.elements.data,
-          problem.dtype,
-          {},
-          4,
-          {problem.batch, problem.channels, height, width},
-          {planes.batch_stride, planes.channel_stride, planes.row_stride, planes.column_stride}};
-}
-
-bool is_channels_last(const View& view) {
-  return is_aligned(view.data, 16) && is_contiguous(swap_axes(swap_axes(view, 1, 2), 2, 3));
+  return problem.x.up == 2 ? launch_strips<T, Shape<T, 2, 1, Taps, Channels>>(problem, call)
+                           : launch_strips<T, Shape<T, 1, 2, Taps, Channels>>(problem, call);
 }
 
 }  // namespace
 
-StripKernel find_strip_kernel(const Problem& problem) {
-  if (kStripsVariant.is_skipped()) return {};
-  const Axis& x = problem.x;
-  const Axis& y = problem.y;
-  // Tiny planes gain nothing, and with the others the threads can be counted in 31 bits.
-  if (x.up != y.up || x.down != y.down || x.taps != y.taps || x.in < 8 || y.in < 1 || x.out < 8 || y.out < 8 ||
-      problem.outputs() == 0 || problem.outputs() > int64_t{INT32_MAX} * 4) {
-    return {};
-  }
-  const View input = view_of(problem, problem.input, y.in, x.in);
-  const View output = view_of(problem, problem.output, y.out, x.out);
-  const bool planar = is_contiguous(input) && is_contiguous(output);
-  const bool interleaved = problem.channels % kInterleavedChannels == 0 && problem.channels <= INT32_MAX &&
-                           is_channels_last(input) && is_channels_last(output);
-  StripKernel kernel;
+SkippedRows run_strips(const Problem& problem, Kernel kernel, const Call& call) {
+  SkippedRows skipped{};
   with_single_precision_type(problem.dtype, [&](auto type) {
     using T = typename decltype(type)::Type;
-    if (planar && x.taps == 4) {
-      kernel = find_for_factors<T, 4, 1>(x.up, x.down, "strips, 4 x 4");
-    } else if (planar && x.taps == 12 && problem.separable) {
-      kernel = find_for_factors<T, 12, 1>(x.up, x.down, "strips, 12 taps separable");
-    } else if (interleaved && x.taps == 4) {
-      kernel = find_for_factors<T, 4, kInterleavedChannels>(x.up, x.down, "strips, 4 x 4, channels last");
-    }
+    skipped = kernel == Kernel::strips_4x4       ? launch_for_factors<T, 4, 1>(problem, call)
+              : kernel == Kernel::strips_12_taps ? launch_for_factors<T, 12, 1>(problem, call)
+                                                 : launch_for_factors<T, 4, kInterleavedChannels>(problem, call);
   });
-  return kernel;
+  return skipped;
 }
 
 }  // namespace fatops::detail::resample

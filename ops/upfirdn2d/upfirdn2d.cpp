@@ -32,9 +32,7 @@ Status run(const char* function, Problem problem, const View& from, const View& 
 }  // namespace
 
 Passes detail::resample::plan_passes(const Problem& problem, Call& call) {
-  const int64_t taps_per_output =
-      int64_t{ceil_div(problem.x.taps, problem.x.up)} * ceil_div(problem.y.taps, problem.y.up);
-  if (!problem.separable || taps_per_output <= 16) return {1, {problem, {}}};
+  if (!needs_two_passes(problem)) return {1, {problem, {}}};
   Problem rows = problem;
   rows.separable = false;
   Problem columns = rows;

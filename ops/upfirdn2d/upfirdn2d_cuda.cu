@@ -1,7 +1,6 @@
-// The general kernel, one thread for each result, and the choice between it, the strips and the tiles.
+// The general kernel, one thread for each result, and the launch of whichever kernel is chosen.
 #include "core/cuda/marker.cuh"
-#include "upfirdn2d/strips.cuh"
-#include "upfirdn2d/tiles.cuh"
+#include "upfirdn2d/kernels.cuh"
 
 namespace fatops::detail {
 
@@ -72,30 +71,44 @@ void redo_around(const Problem& problem, int64_t plane, int input_row, const Cal
   if (first < end) run_general(problem, {plane, 1, first, end - first}, false, call);
 }
 
-}  // namespace
+void resample_by_strips(const Problem& problem, Kernel kernel, Call& call) {
+  const char* name = kernel == Kernel::strips_4x4       ? "strips, 4 x 4"
+                     : kernel == Kernel::strips_12_taps ? "strips, 12 taps separable"
+                                                        : "strips, 4 x 4, channels last";
+  if (!call.start(name)) return;
+  const SkippedRows skipped = run_strips(problem, kernel, call);
+  if (skipped.first) redo_around(problem, 0, 0, call);
+  if (skipped.last) redo_around(problem, problem.batch * problem.channels - 1, problem.y.in - 1, call);
+}
 
-void resample_cuda(const Problem& problem, Call& call) {
-  const int64_t planes = problem.batch * problem.channels;
-  if (const StripKernel strips = find_strip_kernel(problem); strips.launch != nullptr) {
-    if (!call.start(strips.name)) return;
-    const SkippedRows skipped = strips.launch(problem, call);
-    if (skipped.first) redo_around(problem, 0, 0, call);
-    if (skipped.last) redo_around(problem, planes - 1, problem.y.in - 1, call);
-    return;
-  }
+void resample_by_passes(const Problem& problem, Call& call) {
   const Passes passes = plan_passes(problem, call);
-  const bool tiled = suits_tiles(passes.of[0]);
-  if (!call.start(passes.count == 2 ? (tiled ? "tiles, two passes" : "general, two passes")
-                                    : (tiled ? "tiles" : "general")))
+  Refusals unlogged;  // The log names the first pass's kernel.
+  const bool tiled[] = {takes_tiles(passes.of[0], call.refusals()),
+                        passes.count == 2 && takes_tiles(passes.of[1], unlogged)};
+  if (!call.start(passes.count == 2 ? (tiled[0] ? "tiles, two passes" : "general, two passes")
+                                    : (tiled[0] ? "tiles" : "general")))
     return;
   for (int index = 0; index < passes.count; ++index) {
     const Problem& pass = passes.of[index];
-    if (suits_tiles(pass)) {
+    if (tiled[index]) {
       run_tiles(pass, call);
     } else {
-      run_general(pass, {0, planes, 0, pass.y.out}, pass.channels > 1 && pass.output.channel_stride == 1, call);
+      run_general(pass, {0, pass.batch * pass.channels, 0, pass.y.out},
+                  pass.channels > 1 && pass.output.channel_stride == 1, call);
     }
   }
+}
+
+}  // namespace
+
+void resample_cuda(const Problem& problem, Call& call) {
+  const Kernel kernel = choose_kernel(problem, call.refusals());
+  if (kernel == Kernel::by_passes) return resample_by_passes(problem, call);
+  if (kernel != Kernel::long_filter) return resample_by_strips(problem, kernel, call);
+  void* between =
+      call.scratch_bytes(problem.batch * problem.channels * problem.y.in, problem.x.out * int64_t{sizeof(float)});
+  if (call.start("long filter")) run_long_filter(problem, static_cast<float*>(between), call);
 }
 
 }  // namespace resample

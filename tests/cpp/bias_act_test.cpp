@@ -17,11 +17,11 @@ Curve activate(const BiasActParams& params, double t) {
   constexpr double kSeluCurve = kSeluScale * 1.6732632423543772;
   const double e = std::exp(t);
   const double h = std::tanh(t);
-  const double s = e / (1 + e);
+  const double s = 1 / (1 + std::exp(-t));
   const double bell = s * (1 - s);
   switch (params.activation) {
     case Activation::linear: return {t, 1, 0};
-    case Activation::relu: return t > 0 ? Curve{t, 1, 0} : Curve{};
+    case Activation::relu: return t > 0 ? Curve{t, 1, 0} : Curve{std::isnan(t) ? t : 0, 0, 0};
     case Activation::lrelu: return t > 0 ? Curve{t, 1, 0} : Curve{params.alpha * t, params.alpha, 0};
     case Activation::tanh: return {h, 1 - h * h, -2 * h * (1 - h * h)};
     case Activation::sigmoid: return {s, bell, bell * (1 - 2 * s)};
@@ -38,8 +38,12 @@ struct Example {
   Tensor x, bias, grad_y;
   Tensor y, grad_x, grad_bias, second_x, second_bias;
 
-  Example(const Sizes& sizes, const BiasActParams& params)
+  Example(const Sizes& sizes, const BiasActParams& params, bool finite = true)
       : x(random_tensor(sizes, 1)), bias(random_tensor({sizes[params.axis]}, 2)), grad_y(random_tensor(sizes, 3)) {
+    if (!finite) {
+      put_non_finite(x, 4);
+      put_non_finite(grad_y, 5);
+    }
     y = grad_x = second_x = Tensor(sizes);
     grad_bias = second_bias = Tensor(bias.sizes);
     const int64_t inner = Tensor(Sizes(sizes.begin() + params.axis + 1, sizes.end())).count();
@@ -47,9 +51,12 @@ struct Example {
       const int64_t channel = index / inner % bias.count();
       const Curve curve = activate(params, x[index] + bias[channel]);
       y[index] = std::clamp(params.gain * curve.value, -params.clamp, params.clamp);
-      const double scale = std::abs(params.gain * curve.value) > params.clamp ? 0 : params.gain * grad_y[index];
-      grad_bias[channel] += grad_x[index] = scale * curve.slope;
-      second_bias[channel] += second_x[index] = scale * curve.bend;
+      // Where a derivative is 0 by definition, the result does not depend on the gradient.
+      const bool is_cut = std::abs(params.gain * curve.value) > params.clamp;
+      const bool is_flat = is_cut || (params.activation == Activation::relu && curve.slope == 0);
+      const bool is_straight = is_cut || params.activation <= Activation::lrelu;
+      grad_bias[channel] += grad_x[index] = is_flat ? 0 : params.gain * grad_y[index] * curve.slope;
+      second_bias[channel] += second_x[index] = is_straight ? 0 : params.gain * grad_y[index] * curve.bend;
     }
   }
 };
@@ -59,8 +66,8 @@ constexpr BiasActParams kClampedLrelu{Activation::lrelu, 1, 0.2, 1.5, 1.3};
 
 class BiasAct : public TargetTest {
  protected:
-  void expect_matches_reference(const Sizes& sizes, const BiasActParams& params) {
-    const Example example(sizes, params);
+  void expect_matches_reference(const Sizes& sizes, const BiasActParams& params, bool finite = true) {
+    const Example example(sizes, params, finite);
     const Operand x = input(example.x), bias = input(example.bias), grad_y = input(example.grad_y);
     const Operand y = output(sizes), grad_x = output(sizes), grad_bias = output(example.bias.sizes);
     run(bias_act, x, bias, params, y, View{});
@@ -82,6 +89,17 @@ TEST_P(BiasAct, EveryActivationMatchesWithTwoDerivatives) {
     for (const double clamp : {kNoClamp, 1.3}) {
       SCOPED_TRACE(testing::Message() << "activation " << activation << ", clamp " << clamp);
       expect_matches_reference({2, 5, 7, 9}, {static_cast<Activation>(activation), 1, 0.2, 1.5, clamp});
+    }
+  }
+}
+
+TEST_P(BiasAct, NanAndInfinityReachOnlyWhatDependsOnThem) {
+  for (int activation = 0; activation <= static_cast<int>(Activation::swish); ++activation) {
+    for (const double clamp : {kNoClamp, 1.3}) {
+      SCOPED_TRACE(testing::Message() << "activation " << activation << ", clamp " << clamp);
+      // In both, packs hold elements of two channels.
+      for (const Sizes& sizes : {Sizes{2, 15, 3}, Sizes{1, 9, 259}})
+        expect_matches_reference(sizes, {static_cast<Activation>(activation), 1, 0.2, 1.5, clamp}, false);
     }
   }
 }

@@ -8,7 +8,10 @@ struct Example {
   Tensor a, b, grad_output;
   Tensor output, grad_a, grad_b;
 
-  Example(const Sizes& sizes, const CorrelationParams& params)
+  // Changes the operands before the reference sees them.
+  using Edit = std::function<void(Example&)>;
+
+  Example(const Sizes& sizes, const CorrelationParams& params, const Edit& edit = {})
       : a(random_tensor(sizes, 1)), b(random_tensor(sizes, 2)), grad_a(sizes), grad_b(sizes) {
     const int64_t radius = params.max_displacement / params.stride2, side = 2 * radius + 1;
     const int64_t first = params.max_displacement - params.padding, patch = params.kernel_size;
@@ -16,6 +19,7 @@ struct Example {
     const int64_t width = (sizes[3] - 2 * first - patch) / params.stride1 + 1;
     output = Tensor({sizes[0], side * side, height, width});
     grad_output = random_tensor(output.sizes, 3);
+    if (edit) edit(*this);
     const auto terms = static_cast<double>(sizes[1] * patch * patch);
     const auto inside = [&](int64_t y, int64_t x) { return y >= 0 && y < sizes[2] && x >= 0 && x < sizes[3]; };
     for (int64_t to = 0; to < output.count(); ++to) {
@@ -25,13 +29,14 @@ struct Example {
       for (int64_t tap = 0; tap < patch * patch; ++tap) {
         const int64_t y = to / width % height * params.stride1 + first + tap / patch;
         const int64_t x = to % width * params.stride1 + first + tap % patch;
-        if (!inside(y, x) || !inside(y + down, x + right)) continue;
+        if (!inside(y, x)) continue;
+        const bool meets = inside(y + down, x + right);
         for (int64_t channel = 0; channel < sizes[1]; ++channel) {
           const int64_t own = ((item * sizes[1] + channel) * sizes[2] + y) * sizes[3] + x;
           const int64_t other = own + down * sizes[3] + right;
-          output[to] += a[own] * b[other] / terms;
-          grad_a[own] += grad_output[to] * b[other] / terms;
-          grad_b[other] += grad_output[to] * a[own] / terms;
+          output[to] += a[own] * (meets ? b[other] : 0) / terms;
+          grad_a[own] += grad_output[to] * (meets ? b[other] : 0) / terms;
+          if (meets) grad_b[other] += grad_output[to] * a[own] / terms;
         }
       }
     }
@@ -40,9 +45,9 @@ struct Example {
 
 class Correlation : public TargetTest {
  protected:
-  void expect_matches_reference(const Sizes& sizes, const CorrelationParams& params) {
+  void expect_matches_reference(const Sizes& sizes, const CorrelationParams& params, const Example::Edit& edit = {}) {
     SCOPED_TRACE(testing::PrintToString(sizes) + ", max_displacement " + std::to_string(params.max_displacement));
-    const Example example(sizes, params);
+    const Example example(sizes, params, edit);
     const Operand a = input(example.a), b = input(example.b);
     const Operand result = output(example.output.sizes), grad_a = output(sizes), grad_b = output(sizes);
     run(correlation, a, b, params, result);
@@ -72,6 +77,22 @@ TEST_P(Correlation, WithPatchesStridesAndOtherPadding) {
   expect_matches_reference({3, 3, 2, 1, 1});
   expect_matches_reference({0, 1, 2, 2, 2});
   expect_matches_reference({6, 5, 1, 3, 1});
+}
+
+TEST_P(Correlation, NanAndInfinityReachOnlyWhatDependsOnThem) {
+  // A whole chunk of displacements, parts of chunks, and two poolings that leave pixels out.
+  const CorrelationParams all_params[] = {{}, {2, 1, 2, 1, 1}, {10, 1, 10, 1, 2}, {4, 1, 4, 2, 1}, {1, 1, 4, 1, 1}};
+  for_each_variant({"quads"}, [&] {
+    for (const CorrelationParams& params : all_params) {
+      for (const Sizes& sizes : {Sizes{1, 3, 7, 36}, Sizes{1, 2, 8, 29}}) {
+        expect_matches_reference(sizes, params, [](Example& example) {
+          put_non_finite(example.a, 1);
+          put_non_finite(example.b, 2);
+        });
+        expect_matches_reference(sizes, params, [](Example& example) { put_non_finite(example.grad_output, 3); });
+      }
+    }
+  });
 }
 
 TEST_P(Correlation, TakesStridedViewsAndLeavesOutAGradient) {

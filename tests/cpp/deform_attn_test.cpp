@@ -66,13 +66,16 @@ struct Example {
                   1);
         continue;
       }
+      double slope_x = 0, slope_y = 0;
       for (const double row : {std::floor(y), std::floor(y) + 1}) {
         for (const double column : {std::floor(x), std::floor(x) + 1}) {
           if (row < 0 || row >= height || column < 0 || column >= width) continue;
           const double across = 1 - std::abs(x - column), down = 1 - std::abs(y - row);
-          const double pull = weights[sample] * add_pixel(sample, row, column, across * down);
-          grad_locations[2 * sample] += pull * down * (column > x ? width : -width);
-          grad_locations[2 * sample + 1] += pull * across * (row > y ? height : -height);
+          const double product = add_pixel(sample, row, column, across * down);
+          slope_x += product * down * (column > x ? width : -width);
+          slope_y += product * across * (row > y ? height : -height);
+          grad_locations[2 * sample] = weights[sample] * slope_x;
+          grad_locations[2 * sample + 1] = weights[sample] * slope_y;
         }
       }
     }
@@ -143,6 +146,33 @@ class DeformAttn : public TargetTest {
     EXPECT_TRUE(is_close(weights, example.grad_weights));
   }
 
+  // With each kernel that sums the gradient of `value`, and each that gathers.
+  void for_each_kernel(const std::function<void()>& body) {
+    for (const bool deterministic : {false, true}) {
+      SCOPED_TRACE(deterministic ? "deterministic" : "not deterministic");
+      run.context.deterministic = deterministic;
+      for_each_variant({"by_owner", "by_owner,by_cell,usual_heads"}, body);
+    }
+  }
+
+  void expect_only_nan(const DeformAttnInputs& inputs, const Example& example) {
+    const Operand grad_output = input(example.grad_output);
+    // Zeros, since poison is NaN already.
+    const auto zeros = [&](const Tensor& like) { return input(Tensor(like.sizes)); };
+    const Operand forward = zeros(example.output), value = zeros(example.value), weights = zeros(example.weights);
+    const Operand locations = zeros(example.locations), value_alone = zeros(example.value);
+    const bool fused = inputs.reference_points.present();
+    const Operand references = fused ? input(Tensor({1, example.queries, 1, 2})) : Operand{};
+    run(ms_deformable_im2col, inputs, forward);
+    run(ms_deformable_col2im, inputs, grad_output, grad_output,
+        DeformAttnGradients{value, locations, weights, references});
+    run(ms_deformable_col2im, inputs, grad_output, grad_output, DeformAttnGradients{value_alone, {}, {}, {}});
+    for (const Operand& operand : {forward, value, locations, weights, value_alone, fused ? references : forward}) {
+      const std::vector<double> values = to_tensor(operand).values;
+      EXPECT_TRUE(std::all_of(values.begin(), values.end(), [](double element) { return std::isnan(element); }));
+    }
+  }
+
  private:
   std::vector<Operand> arrays_;
 };
@@ -195,6 +225,62 @@ TEST_P(DeformAttn, TakesLevelTablesOnTheOperandsDevice) {
     inputs.spatial_shapes = keep(to_array(example.level_shapes(), index, device()));
     inputs.level_starts = keep(to_array({{kLevels}, {0, 63, 78}}, index, device()));
     expect_matches(example, inputs);
+  }
+}
+
+TEST_P(DeformAttn, AWrongLevelTableIsRefusedOnTheHostAndGivesOnlyNanOnAGpu) {
+  struct Table {
+    std::vector<double> shapes, starts;
+    bool covers;
+  };
+  const Table tables[] = {
+      {{7, 9, 3, 5, 2, 3}, {0, 63, 78}, false},  // A level reaches beyond the values.
+      {{7, 9, 3, 5, 1, 3}, {0, -1, 78}, false},
+      {{7, 9, 3, 5, 1, 2}, {}, false},          // A pixel is left over.
+      {{7, 9, 4, 4, 1, 3}, {0, 63, 78}, true},  // Each lies inside, but there is a pixel too many.
+  };
+  const Example example(1, 3, 2, 32, {2, 2, 2});
+  for (const Table& table : tables) {
+    SCOPED_TRACE(testing::PrintToString(std::pair{table.shapes, table.starts}));
+    DeformAttnInputs inputs = inputs_of(example);
+    inputs.spatial_shapes = keep(input({{kLevels, 2}, table.shapes}, DType::i64));
+    if (!table.starts.empty()) inputs.level_starts = keep(input({{kLevels}, table.starts}, DType::i32));
+    inputs.levels_cover_value = table.covers;
+    if (table.covers) inputs.reference_points = keep(input(random_tensor({1, example.queries, 1, 2}, 5, 0, 1)));
+    if (device().is_cuda()) {
+      for_each_kernel([&] { expect_only_nan(inputs, example); });
+    } else {
+      EXPECT_TRUE(is_rejected(ms_deformable_im2col(inputs, output(example.output.sizes), {}), "value's 81 pixels"));
+    }
+  }
+}
+
+TEST_P(DeformAttn, LevelsMayComeInAnyOrderOrLeaveGaps) {
+  Example example(2, 5, 2, 32, {2, 2, 2});
+  example.starts = {18, 0, 15, kPixels};
+  for (const bool covers : {true, false}) {
+    if (!covers) example.levels[1] = {3, 3};
+    example.solve();
+    DeformAttnInputs inputs = inputs_of(example);
+    inputs.spatial_shapes = keep(input(example.level_shapes(), DType::i32));
+    inputs.level_starts = keep(input({{kLevels}, {18, 0, 15}}, DType::i64));
+    inputs.levels_cover_value = covers;
+    expect_matches(example, inputs);
+  }
+}
+
+TEST_P(DeformAttn, NanAndInfinityReachOnlyWhatDependsOnThem) {
+  for (const auto operand : {&Example::value, &Example::weights, &Example::locations, &Example::grad_output}) {
+    for (const bool discrete : {false, true}) {
+      if (discrete && operand == &Example::locations) continue;  // It clamps them.
+      Example example(1, 9, 2, 32, {3, 3, 3});
+      for (const unsigned seed : {1, 2}) put_non_finite(example.*operand, seed);
+      if (operand == &Example::value) example.value[0] = NAN;  // What a sample off the map may be made to read.
+      example.solve(discrete);
+      DeformAttnInputs inputs = inputs_of(example);
+      inputs.discrete = discrete;
+      for_each_kernel([&] { expect_matches(example, inputs); });
+    }
   }
 }
 

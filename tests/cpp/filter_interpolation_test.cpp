@@ -12,7 +12,10 @@ struct Example {
   Tensor output, grad_image, grad_flow, grad_filter;
   int64_t size, height, width, area;
 
-  Example(const Sizes& sizes, int64_t filter_size, Motion motion)
+  // Changes the operands before the reference sees them.
+  using Edit = std::function<void(Example&)>;
+
+  Example(const Sizes& sizes, int64_t filter_size, Motion motion, const Edit& edit = {})
       : image(random_tensor(sizes, 1)),
         flow(make_flow(sizes, motion)),
         filter(random_tensor({sizes[0], filter_size * filter_size, sizes[2], sizes[3]}, 2)),
@@ -25,6 +28,7 @@ struct Example {
         height(sizes[2]),
         width(sizes[3]),
         area(height * width) {
+    if (edit) edit(*this);
     for (int64_t index = 0; index < sizes[0] * area; ++index) {
       const Move move(flow, index);
       if (move.inside && 2 * std::abs(move.flow_x) < static_cast<double>(width) &&
@@ -64,9 +68,9 @@ struct Example {
 
 class FilterInterpolation : public TargetTest {
  protected:
-  void expect_matches_reference(const Sizes& sizes, int64_t size, Motion motion) {
+  void expect_matches_reference(const Sizes& sizes, int64_t size, Motion motion, const Example::Edit& edit = {}) {
     SCOPED_TRACE(testing::PrintToString(sizes) + ", size " + std::to_string(size));
-    const Example example(sizes, size, motion);
+    const Example example(sizes, size, motion, edit);
     const Operand image = input(example.image), flow = input(example.flow), filter = input(example.filter);
     const Operand result = output(sizes), grad_image = output(sizes);
     const Operand grad_flow = output(example.flow.sizes), grad_filter = output(example.filter.sizes);
@@ -91,6 +95,20 @@ TEST_P(FilterInterpolation, WarpsManyChannelsThroughWindows) {
 TEST_P(FilterInterpolation, WarpsAlongFlowsThatFitNoWindow) {
   expect_matches_reference({1, 9, 40, 70}, 4, Motion::scattered);
   expect_matches_reference({1, 9, 40, 70}, 4, Motion::converging);
+}
+
+TEST_P(FilterInterpolation, NanAndInfinityReachOnlyWhatDependsOnThem) {
+  const auto edit = [](Example& example) {
+    put_non_finite(example.image, 1);
+    put_non_finite(example.flow, 2);
+    example.image[0] = example.grad_output[example.area + 1] = example.filter[5 * example.area + 300] = NAN;
+    // Away from the border, where the taps that fall on one pixel may be added up before they are multiplied.
+    example.grad_output[10 * example.width + 20] = INFINITY;
+    example.filter[8 * example.width + 30] = -INFINITY;
+  };
+  for_each_variant({"windows"}, [&] {
+    for (const int64_t size : {4, 3}) expect_matches_reference({1, 9, 20, 40}, size, Motion::rough, edit);
+  });
 }
 
 TEST_P(FilterInterpolation, TakesFiltersOfAnySize) {

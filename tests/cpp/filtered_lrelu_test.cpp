@@ -12,9 +12,22 @@ Tensor magnitudes(Tensor tensor) {
   return tensor;
 }
 
+// Of the finite elements.
 double largest(const Tensor& tensor) {
-  const Tensor sizes = magnitudes(tensor);
-  return *std::max_element(sizes.values.begin(), sizes.values.end());
+  double most = 0;
+  for (const double value : tensor.values) most = std::isfinite(value) ? std::max(most, std::abs(value)) : most;
+  return most;
+}
+
+// What a test does to the ordinary operands.
+struct Edits {
+  std::function<void(Tensor&)> x, down_filter;
+  std::function<void(Tensor&)> changes;  // To the gradient of y, and to the change of x.
+};
+
+Tensor edited(Tensor tensor, const std::function<void(Tensor&)>& edit) {
+  if (edit) edit(tensor);
+  return tensor;
 }
 
 // Random taps, scaled by a power of two so that filtering roughly keeps the magnitude.
@@ -36,11 +49,11 @@ class Example {
   Tensor x, bias, up_filter, down_filter, y;
 
   Example(const Sizes& sizes, const Sizes& up_taps, const Sizes& down_taps, const FilteredLreluParams& params,
-          double rounding)
-      : x(random_tensor(sizes, 1)),
+          double rounding, const Edits& edits = {})
+      : x(edited(random_tensor(sizes, 1), edits.x)),
         bias(random_tensor({sizes[1]}, 2, -0.5, 0.5)),
         up_filter(random_filter(up_taps, 3)),
-        down_filter(random_filter(down_taps, 4)),
+        down_filter(edited(random_filter(down_taps, 4), edits.down_filter)),
         up_params_{{params.up, 1, params.pad_left, params.pad_right},
                    {params.up, 1, params.pad_top, params.pad_bottom},
                    params.flip_filter,
@@ -79,8 +92,10 @@ class Example {
     return planes;
   }
 
+  // A clamped sample depends on nothing, however large.
   static Tensor product(Tensor first, const Tensor& second) {
-    for (int64_t index = 0; index < first.count(); ++index) first[index] *= second[index];
+    for (int64_t index = 0; index < first.count(); ++index)
+      first[index] = second[index] == 0 ? 0 : first[index] * second[index];
     return first;
   }
 
@@ -102,11 +117,16 @@ class FilteredLrelu : public TargetTest {
     return dtype() == DType::f16 ? 0x1p-10 : dtype() == DType::bf16 ? 0x1p-7 : dtype() == DType::f32 ? 1e-6 : 1e-14;
   }
 
+  static bool is_near(double actual, double expected, double allowed) {
+    return std::isfinite(expected) ? std::abs(actual - expected) <= allowed : is_same_non_finite(actual, expected);
+  }
+
   static testing::AssertionResult is_within(const Operand& array, const Example::Derivative& expected) {
     const Tensor actual = to_tensor(array);
     const double allowed = 2 * rounding() * largest(expected.value);
     for (int64_t index = 0; index < actual.count(); ++index) {
-      if (!(std::abs(actual[index] - expected.value[index]) <= allowed + expected.doubt[index])) {
+      if (!std::isfinite(expected.doubt[index])) continue;
+      if (!is_near(actual[index], expected.value[index], allowed + expected.doubt[index])) {
         return testing::AssertionFailure() << "element " << index << " of " << testing::PrintToString(actual.sizes)
                                            << " is " << actual[index] << ", not " << expected.value[index];
       }
@@ -122,13 +142,13 @@ class FilteredLrelu : public TargetTest {
     }
     const double allowed = rounding() * largest(elements) * std::sqrt(elements.count());
     for (int64_t channel = 0; channel < actual.count(); ++channel)
-      EXPECT_NEAR(actual[channel], expected[channel], allowed);
+      EXPECT_PRED3(is_near, actual[channel], expected[channel], allowed);
   }
 
   void expect_matches_reference(const Sizes& sizes, const Sizes& up_taps, const Sizes& down_taps,
-                                const FilteredLreluParams& params) {
+                                const FilteredLreluParams& params, const Edits& edits = {}) {
     SCOPED_TRACE(testing::PrintToString(std::vector{sizes, up_taps, down_taps}));
-    const Example example(sizes, up_taps, down_taps, params, rounding());
+    const Example example(sizes, up_taps, down_taps, params, rounding(), edits);
     const Operand up = input(example.up_filter, DType::f32), down = input(example.down_filter, DType::f32);
     const FilteredLreluFilters filters{up, down};
     const Operand y = output(example.y.sizes), unrecorded = output(example.y.sizes), y_change = output(example.y.sizes);
@@ -136,17 +156,27 @@ class FilteredLrelu : public TargetTest {
     run(filtered_lrelu, input(example.x), filters, input(example.bias), params, y, pieces);
     run(filtered_lrelu, input(example.x), filters, input(example.bias), params, unrecorded, View{});
     EXPECT_TRUE(is_within(y, {example.y, Tensor(example.y.sizes)}));
-    EXPECT_EQ(to_tensor(unrecorded).values, to_tensor(y).values);
+    EXPECT_TRUE(bytes_of(unrecorded.dense()) == bytes_of(y.dense()));
 
-    const Tensor grad_y = random_tensor(example.y.sizes, 5);
+    const Tensor grad_y = edited(random_tensor(example.y.sizes, 5), edits.changes);
     const Operand grad_x = output(sizes), grad_bias = output({sizes[1]}, DType::f64);
     run(filtered_lrelu_backward, input(grad_y), filters, pieces, params, grad_x, grad_bias);
     EXPECT_TRUE(is_within(grad_x, example.backward(grad_y)));
     expect_channel_sums(grad_bias, grad_x);
 
-    const Tensor x_change = random_tensor(sizes, 6), bias_change = random_tensor({sizes[1]}, 7);
+    const Tensor x_change = edited(random_tensor(sizes, 6), edits.changes), bias_change = random_tensor({sizes[1]}, 7);
     run(filtered_lrelu_tangent, input(x_change), filters, input(bias_change), pieces, params, y_change);
     EXPECT_TRUE(is_within(y_change, example.tangent(x_change, bias_change)));
+  }
+
+  // With each pair of factors and form of filter that the fast kernels have, and with filters that they fill up.
+  void expect_each_kernel_matches(double clamp, const Edits& edits) {
+    for_each_variant({"tensor_cores", "tensor_cores,strips"}, [&] {
+      expect_matches_reference({1, 2, 24, 28}, {12}, {12}, {2, 2, 9, 8, 9, 8, false, 1.5, 0.2, clamp}, edits);
+      expect_matches_reference({1, 1, 16, 20}, {24}, {12}, {4, 2, -6, -9, -6, -9, false, 1, 0.2, clamp}, edits);
+      expect_matches_reference({1, 1, 20, 22}, {12}, {12, 12}, {2, 2, 11, 10, 11, 10, false, 1, 0.2, clamp}, edits);
+      expect_matches_reference({1, 2, 18, 20}, {7}, {3, 8}, {2, 2, 6, 6, 4, 5, true, 1.5, 0.2, clamp}, edits);
+    });
   }
 };
 
@@ -182,6 +212,47 @@ TEST_P(FilteredLrelu, TakesAnyFactors) {
   expect_matches_reference({2, 1, 9, 19}, {3, 5}, {4, 2}, {3, 1, -2, 4, 5, -1, false, 1, 0.2, 1});
   expect_matches_reference({1, 2, 70, 9}, {2}, {3}, {1, 5, 1, 82, 0, 13, true, 2, 0.5, 0.5});
   expect_matches_reference({1, 1, 12, 12}, {15}, {19}, {2, 2, 9, 8, 9, 8, false, 1, 0.2, 2});
+}
+
+TEST_P(FilteredLrelu, TheClampStopsAnInfinitePixel) {
+  const auto in_the_middle = [](Tensor& x) { x[(x.sizes[2] + 1) * x.sizes[3] / 2] = INFINITY; };
+  expect_each_kernel_matches(16, {in_the_middle, {}, {}});
+}
+
+TEST_P(FilteredLrelu, NanAndInfinityReachOnlyWhatDependsOnThem) {
+  const auto anywhere = [](Tensor& tensor) { put_non_finite(tensor, 1); };
+  expect_each_kernel_matches(kNoClamp, {anywhere, {}, anywhere});
+}
+
+TEST_P(FilteredLrelu, ClampedSamplesStopGradientsThatAreNotFinite) {
+  // Positive filters take the middle of this plateau far beyond the clamp. Round it the input is ordinary.
+  Tensor x = random_tensor({1, 1, 40, 40}, 1), grad_y = random_tensor(x.sizes, 2);
+  for (int64_t index = 0; index < x.count(); ++index) {
+    if (std::abs(index / 40 - 20) < 10 && std::abs(index % 40 - 20) < 10) x[index] = 1024;
+  }
+  const Operand filter = input(random_tensor({12}, 3, 0, 0.25), DType::f32);
+  const FilteredLreluFilters filters{filter, filter};
+  const FilteredLreluParams params{2, 2, 11, 10, 11, 10, false, 1, 0.2, 16};
+  for_each_variant({"tensor_cores", "tensor_cores,strips"}, [&] {
+    const Operand y = output(x.sizes), pieces = output({filtered_lrelu_piece_bytes(y, filter, 2)}, DType::u8);
+    run(filtered_lrelu, input(x), filters, View{}, params, y, pieces);
+    const Operand ordinary = output(x.sizes), grad_x = output(x.sizes), grad_bias = output({1}, DType::f64);
+    grad_y[20 * 40 + 20] = 0;
+    run(filtered_lrelu_backward, input(grad_y), filters, pieces, params, ordinary, View{});
+    grad_y[20 * 40 + 20] = INFINITY;
+    run(filtered_lrelu_backward, input(grad_y), filters, pieces, params, grad_x, grad_bias);
+    EXPECT_TRUE(is_within(grad_x, {to_tensor(ordinary), Tensor(x.sizes)}));
+    expect_channel_sums(grad_bias, grad_x);
+  });
+}
+
+TEST_P(FilteredLrelu, SamplesMayPassTheRangeOfFp16) {
+  const auto times = [](double factor) {
+    return [=](Tensor& tensor) {
+      for (double& value : tensor.values) value *= factor;
+    };
+  };
+  expect_each_kernel_matches(kNoClamp, {times(0x1p15), times(0x1p-4), {}});
 }
 
 TEST_P(FilteredLrelu, TakesMorePlanesThanAVectorHasLanes) {

@@ -12,7 +12,10 @@ struct Example {
   Tensor output, filled, count, grad_flow, grad_weight;
   int64_t height, width, area;
 
-  explicit Example(const Tensor& given)
+  // Changes the operands before the reference sees them.
+  using Edit = std::function<void(Example&)>;
+
+  explicit Example(const Tensor& given, const Edit& edit = {})
       : flow(given),
         weight(random_tensor({flow.sizes[0], 1, flow.sizes[2], flow.sizes[3]}, 1, 0.25, 2)),
         grad_output(random_tensor(flow.sizes, 2)),
@@ -23,6 +26,7 @@ struct Example {
         height(flow.sizes[2]),
         width(flow.sizes[3]),
         area(height * width) {
+    if (edit) edit(*this);
     for_each_hit([&](int64_t source, int64_t target) { count[target] += weight[source]; });
     for_each_hit([&](int64_t source, int64_t target) {
       for (const int axis : {0, 1}) output[at(target, axis)] -= weight[source] * flow[at(source, axis)] / count[target];
@@ -74,10 +78,10 @@ class FlowProjection : public TargetTest {
  protected:
   static DType sums_dtype() { return dtype() == DType::f64 ? DType::f64 : DType::f32; }
 
-  void expect_matches_reference(const Tensor& flow) {
+  void expect_matches_reference(const Tensor& flow, const Example::Edit& edit = {}) {
     SCOPED_TRACE(testing::PrintToString(flow.sizes));
-    const Example example(flow);
-    const Operand flows = input(flow), weights = input(example.weight);
+    const Example example(flow, edit);
+    const Operand flows = input(example.flow), weights = input(example.weight);
     const Operand exact = output(flow.sizes, sums_dtype()), filled = output(flow.sizes);
     const Operand count = output(example.count.sizes, sums_dtype());
     const Operand grad_flow = output(flow.sizes), grad_weight = output(example.count.sizes);
@@ -97,6 +101,19 @@ class FlowProjection : public TargetTest {
 TEST_P(FlowProjection, MatchesTheReference) {
   for (const Motion motion : {Motion::smooth, Motion::scattered, Motion::converging}) {
     expect_matches_reference(make_flow({2, 2, 37, 70}, motion));
+  }
+}
+
+TEST_P(FlowProjection, NanAndInfinityReachOnlyWhatDependsOnThem) {
+  for (const bool deterministic : {false, true}) {
+    run.context.deterministic = deterministic;
+    expect_matches_reference(make_flow({2, 2, 37, 40}, Motion::rough), [](Example& example) {
+      put_non_finite(example.flow, 1);
+      for (int64_t index = 0; index < example.weight.count(); index += 333) {
+        example.weight[index] = index % 2 == 0 ? INFINITY : NAN;
+        example.grad_output[2 * index + 100] = NAN;
+      }
+    });
   }
 }
 

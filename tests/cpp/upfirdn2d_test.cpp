@@ -9,10 +9,15 @@ struct Example {
   Tensor x, filter, grad_y;
   Tensor y, grad_x;
 
-  Example(const Sizes& sizes, const Sizes& taps, const Upfirdn2dParams& params)
+  Example(const Sizes& sizes, const Sizes& taps, const Upfirdn2dParams& params, bool finite = true)
       : x(random_tensor(sizes, 1)), filter(random_tensor(taps, 2)) {
     const PlainResampler plain(sizes, filter, params);
     grad_y = random_tensor(plain.output_sizes(), 3);
+    if (!finite) {
+      put_non_finite(x, 4);
+      put_non_finite(grad_y, 5);
+      x[sizes[3] - 1] = grad_y[grad_y.sizes[3]] = INFINITY;  // In memory, each lies next to the other end of a row.
+    }
     y = plain.apply(x);
     grad_x = plain.adjoint(grad_y);
   }
@@ -20,9 +25,10 @@ struct Example {
 
 class Upfirdn2d : public TargetTest {
  protected:
-  void expect_matches_reference(const Sizes& sizes, const Sizes& taps, const Upfirdn2dParams& params) {
+  void expect_matches_reference(const Sizes& sizes, const Sizes& taps, const Upfirdn2dParams& params,
+                                bool finite = true) {
     SCOPED_TRACE(testing::PrintToString(sizes) + ", filter " + testing::PrintToString(taps));
-    const Example example(sizes, taps, params);
+    const Example example(sizes, taps, params, finite);
     const Operand filter = input(example.filter, DType::f32);
     const Operand y = output(example.y.sizes), grad_x = output(sizes);
     run(upfirdn2d, input(example.x), filter, params, y);
@@ -57,6 +63,22 @@ TEST_P(Upfirdn2d, TakesLongAndUnusualFilters) {
   expect_matches_reference({21}, {{1, 1, 10, 10}, {1, 1, 10, 10}, false, 1});
   expect_matches_reference({7}, {{3, 2, 6, 5}, {4, 3, 5, 9}, true, 1});
   expect_matches_reference({5, 3}, {{1, 1, 2, 0}, {2, 1, -1, 4}, false, 2});
+}
+
+TEST_P(Upfirdn2d, BlursWithLongSeparableFilters) {
+  expect_matches_reference({1, 1, 9, 150}, {61}, {{1, 1, 30, 30}, {1, 1, 30, 30}, false, 1});
+  expect_matches_reference({1, 2, 140, 9}, {32}, {{1, 1, 31, 9}, {1, 1, -3, 25}, true, 2});
+  expect_matches_reference({1, 1, 10, 135}, {83}, {{1, 1, 40, 41}, {1, 1, 2, 80}, false, 1});
+  expect_matches_reference({2, 1, 35, 40}, {5}, {{1, 1, -2, 3}, {1, 1, 2, 2}, false, 1});
+}
+
+TEST_P(Upfirdn2d, NanAndInfinityReachOnlyWhatDependsOnThem) {
+  for_each_variant({"strips,long_filter", "strips,long_filter,tiles"}, [&] {
+    for (const Resampling& axis : {Resampling{1, 1, 2, 2}, Resampling{2, 1, 2, 1}, Resampling{1, 2, 5, 6}}) {
+      for (const Sizes& taps : {Sizes{4, 4}, Sizes{12}, Sizes{3, 5}})
+        expect_matches_reference({1, 2, 19, 37}, taps, {axis, axis}, false);
+    }
+  });
 }
 
 TEST_P(Upfirdn2d, TreatsTheAxesApartAndCrops) {
@@ -94,7 +116,7 @@ TEST_P(Upfirdn2d, TakesChannelsLast) {
 }
 
 TEST_P(Upfirdn2d, MatchesOnRandomProblems) {
-  for_each_trial({"strips", "strips,tiles"}, [&](Draw& draw) {
+  for_each_trial({"strips,long_filter", "strips,long_filter,tiles"}, [&](Draw& draw) {
     const Sizes sizes{draw.between(1, 2), draw.one_of({1, 3, 4, 8}), draw.size(24), draw.size(70)};
     Sizes taps = draw.one_of({Sizes{4, 4}, Sizes{4}, Sizes{12}});
     Resampling x = draw.one_of<Resampling>({{1, 1}, {2, 1}, {1, 2}}), y = x;
@@ -102,6 +124,7 @@ TEST_P(Upfirdn2d, MatchesOnRandomProblems) {
       taps = draw.one_of({Sizes{draw.size(20)}, Sizes{draw.size(7), draw.size(7)}});
       x = {draw.between(1, 4), draw.between(1, 4)};
       y = {draw.between(1, 4), draw.between(1, 4)};
+      if (draw.one_in(3)) x = y = {1, 1};
     }
     expect_matches_reference(
         sizes, taps,

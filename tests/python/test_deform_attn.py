@@ -184,17 +184,26 @@ def test_tables_in_any_form(device):
 
 @pytest.mark.parametrize("queries", [7, 3000])
 @pytest.mark.parametrize("bad", [(2**40, 2**40), (-3, -1), (1, 4)])
-def test_a_level_outside_value_is_refused_or_skipped(device, queries, bad):
+def test_a_level_outside_value_is_refused_or_gives_nan(device, queries, bad):
     arrays = operands(device, torch.float32, queries=queries)
     shapes = torch.tensor([*SHAPES[:2], bad], device=device)
     if device == "cpu":
         with pytest.raises(ValueError, match=r"must put every level inside value's 126 pixels, got level 2"):
             gradients_of(arrays, shapes)
         return
-    got = gradients_of(arrays, shapes)
-    arrays["locations"][:, :, :, 2] = math.nan
-    for result, expected in zip(got, gradients_of(arrays, SHAPES)):
-        assert_matches(result, expected.detach().double())
+    assert all(result.isnan().all() for result in gradients_of(arrays, shapes))
+
+
+def test_the_fused_form_can_insist_that_the_levels_add_up(device):
+    value, offsets, logits = operands(device, torch.float32).values()
+    shapes = torch.tensor([*SHAPES[:2], (1, 2)], device=device)
+    arguments = value, shapes, starts_of(SHAPES), torch.rand(2, 7, 1, 2, device=device), offsets, logits
+    assert fatops.ms_deform_attn_fused(*arguments).isfinite().all()
+    if device == "cpu":
+        with pytest.raises(ValueError, match="must cover value's 126 pixels, got 125"):
+            fatops.ms_deform_attn_fused(*arguments, levels_cover_value=True)
+    else:
+        assert fatops.ms_deform_attn_fused(*arguments, levels_cover_value=True).isnan().all()
 
 
 @pytest.mark.parametrize("queries", [900, 6000])

@@ -206,6 +206,19 @@ def test_layer_can_be_cloned():
     assert torch.equal(copy.deepcopy(layer)(*inputs), layer(*inputs))
 
 
+@pytest.mark.parametrize("extra_rows", [-1, 1])
+def test_layer_gives_no_ordinary_answer_for_levels_that_do_not_add_up(device, extra_rows):
+    layer, inputs = trained_layer(device), layer_inputs(device)
+    inputs[3][0, 0] += extra_rows  # Either way each level still lies inside the values.
+    if device == "cpu":
+        with pytest.raises(ValueError, match="must cover input_flatten's 23 pixels"):
+            layer(*inputs)
+    else:
+        output = layer(*inputs)
+        assert output.isnan().all()
+        assert torch.autograd.grad(output.sum(), inputs[0])[0].isnan().all()
+
+
 def test_layer_rejects_bad_input():
     with pytest.raises(ValueError, match="d_model must be divisible by n_heads, got 30 and 8"):
         MSDeformAttn(30)

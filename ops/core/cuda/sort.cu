@@ -12,12 +12,17 @@ namespace {
 
 namespace cub = CUB_NS_QUALIFIER;
 
-constexpr int kDigitBits = 9;
+// The tuned values. They were chosen on an H100 (sm_90a), and every other image inherits them unmeasured. There a
+// room's kernel map for training went from 350 to 185 us, with this sort and with programmatic dependent launch
+// together. No measurement of the sort alone, or of other values, was recorded.
+constexpr int kDigitBits = 9;    // Three passes sort the 27 bits of a 3 x 3 x 3 kernel's mask.
+constexpr int kPerThread = 8;    // Items.
+constexpr int kMostTiles = 128;  // Every block reads the tallies of all, so the work grows with their square.
+
 constexpr int kDigits = 1 << kDigitBits;  // Also a block's threads.
 constexpr int kWarps = kDigits / kWarpSize;
-constexpr int kPerThread = 8;
 constexpr int kTile = kDigits * kPerThread;
-constexpr int64_t kLongestShort = int64_t{128} * kTile;
+constexpr int64_t kLongestShort = int64_t{kMostTiles} * kTile;
 
 int passes_for(int key_bits) { return greater(ceil_div(key_bits, kDigitBits), 1); }
 
@@ -60,6 +65,7 @@ __global__ void __launch_bounds__(kDigits) tally_kernel(const Pass pass, const u
     pass.tallies[(index * gridDim.x + blockIdx.x) * kDigits + threadIdx.x] = index == 0 ? tally[threadIdx.x] : 0;
 }
 
+// What __match_any_sync gives from sm_70, among the lanes whose item exists.
 __device__ __forceinline__ unsigned lanes_with_same(int digit, bool exists) {
   unsigned lanes = __ballot_sync(kWholeWarp, exists);
 #pragma unroll
@@ -104,6 +110,7 @@ __global__ void __launch_bounds__(kDigits) scatter_kernel(const Pass pass, const
     peers[round] = lanes_with_same(pass.digit(keys[round]), item_of(round) < pass.count);
     ranks[round] = counted + __popc(peers[round] & lanes_before());
     __syncwarp();
+    // The last of the peers leaves their count for the next round.
     if (peers[round] >> warp_lane() == 1) counted = static_cast<uint16_t>(ranks[round] + 1);
     __syncwarp();
   }

@@ -48,6 +48,7 @@ def ms_deform_attn_fused(
     points_per_level: Sequence[int] | None = None,
     discrete: bool = False,
     box_scale: float = 0.5,
+    levels_cover_value: bool = False,
 ) -> Array:
     """`ms_deform_attn` that works out the locations and the softmax itself, so that neither reaches memory.
 
@@ -56,10 +57,11 @@ def ms_deform_attn_fused(
             [N, Q, L or 1, 4] for boxes (centre, size), which give `centre + offsets * size * box_scale / P`.
         offsets: In the shape of `locations`.
         logits: In the shape of `weights`. One softmax spans all the points of a head.
+        levels_cover_value: Whether the levels' pixels must add up to S with `level_starts` too, as they must without.
     """
     tables = _tables(value, spatial_shapes, level_starts, points_per_level)
     scale = box_scale if type(box_scale) is float else as_finite("box_scale", box_scale)
-    return FUSED(value, offsets, logits, reference_points, *tables, discrete, scale)
+    return FUSED(value, offsets, logits, reference_points, *tables, discrete, scale, levels_cover_value)
 
 
 def _tables(value: Array, shapes: Any, starts: Any, points: Any) -> tuple[Any, ...]:
@@ -120,13 +122,14 @@ def attention_gradients(grad_output: Array, value: Array, shapes: Any, starts: A
 class _Points:
     """For each of a head's T points: its `level`, and that level's `size` (width, height), `start` and `count`."""
 
-    def __init__(self, value: Array, locations: Array, shapes: Any, starts: Any, *lists: Any) -> None:
+    def __init__(self, value: Array, locations: Array, shapes: Any, starts: Any, *lists: Any, cover: bool) -> None:
         import torch
 
         shapes_list, starts_list, points_per_level = lists
         shapes = torch.tensor(shapes_list).view(-1, 2) if shapes is None else shapes
         shapes = shapes.to(value.device, torch.int64)
         areas = shapes[:, 0] * shapes[:, 1]
+        cover = cover or (starts is None and starts_list is None)
         if starts is None:
             starts = areas.cumsum(0) - areas if starts_list is None else torch.tensor(starts_list)
         starts = starts.to(shapes)
@@ -136,6 +139,8 @@ class _Points:
         self.count = shapes.new_tensor([counts[level] for level in self.level])
         # A table on the GPU has not been checked.
         self.fit = (shapes >= 0).all() & ((starts >= 0) & (starts + areas <= value.shape[1])).all()
+        if cover:
+            self.fit = self.fit & (areas.sum() == value.shape[1])
 
 
 def _sample(value: Array, locations: Array, weights: Array, points: _Points, discrete: bool) -> Array:
@@ -166,13 +171,13 @@ def _sample(value: Array, locations: Array, weights: Array, points: _Points, dis
 
 def _composed(value: Array, locations: Array, weights: Array, *others: Any) -> Array:
     *tables, discrete = others
-    points, dtype = _Points(value, locations, *tables), widened(value).dtype
+    points, dtype = _Points(value, locations, *tables, cover=False), widened(value).dtype
     return _sample(value, locations.flatten(3, -2).to(dtype), weights.flatten(3).to(dtype), points, discrete)
 
 
 def _composed_fused(value: Array, offsets: Array, logits: Array, reference_points: Array, *others: Any) -> Array:
-    *tables, discrete, box_scale = others
-    points, dtype = _Points(value, offsets, *tables), widened(value).dtype
+    *tables, discrete, box_scale, cover = others
+    points, dtype = _Points(value, offsets, *tables, cover=cover), widened(value).dtype
     offsets = offsets.flatten(3, -2).to(dtype)
     level = points.level if reference_points.shape[2] > 1 else [0] * len(points.level)
     reference = reference_points.to(dtype)[:, :, None, level]

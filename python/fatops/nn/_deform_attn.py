@@ -122,6 +122,7 @@ class MSDeformAttn(nn.Module):
             reference_points,
             self.sampling_offsets(query).view(*samples, 2),
             self.attention_weights(query).view(samples),
+            levels_cover_value=True,
         )
         return self.output_proj(output)
 
@@ -146,7 +147,7 @@ class MSDeformAttn(nn.Module):
 
 
 def _check_pixel_count(name: str, shapes: Any, owner: str, pixels: int) -> None:
-    """Reading a table on the GPU would wait for it. There the kernels keep a wrong table inside the values."""
+    """Reading a table on the GPU would wait for it. There the kernels answer a wrong table with NaN."""
     if isinstance(shapes, Tensor):
         if shapes.device.type != "cpu" or shapes.ndim != 2 or is_tracing():
             return

@@ -6,11 +6,9 @@
 
 namespace fatops::detail::deform_attn {
 
-bool has_usual_heads(const Problem& problem);
-
-void forward_usual_heads(const Problem& problem, void* output, const Call& call);
+void forward_head_dim_32(const Problem& problem, void* output, const Call& call);
 
 // Writes the samples' gradients, and nothing of `value`'s.
-void sample_gradients_usual_heads(const Problem& problem, const Backward& backward, const Call& call);
+void sample_gradients_head_dim_32(const Problem& problem, const Backward& backward, const Call& call);
 
 }  // namespace fatops::detail::deform_attn

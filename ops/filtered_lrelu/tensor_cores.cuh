@@ -6,8 +6,7 @@
 
 namespace fatops::detail::filtered {
 
-constexpr int kStepRows = 16;
-constexpr int kTileColumns = 32;
+constexpr int kStepRows = kTileRows;
 constexpr int kBlockRows = 8;  // Of outputs.
 
 template <int Up, int Down>
@@ -32,10 +31,11 @@ struct Shape {
   };
 };
 
-struct StripPlan {
+struct StripParams {
   Origins up;  // Of the first strip's first step.
   Origins down;
   const Bands* bands;
+  int* saw_non_finite;
   Divisor strips, segments, channels;
   int blocks_per_segment;
   int blocks;  // Of outputs, down a plane.

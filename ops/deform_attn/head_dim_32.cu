@@ -1,15 +1,15 @@
 // Each multiprocessor has one large block, which takes a run of one head's items at a time. So all that its L1 cache
 // holds is the pixels that this run samples: a compact patch in an encoder, and the coarse levels anywhere.
-#include "deform_attn/plan.h"
-#include "deform_attn/usual_heads.cuh"
+#include "deform_attn/head_dim_32.cuh"
 
 #include "core/cuda/divisor.cuh"
 
 namespace fatops::detail::deform_attn {
 namespace {
 
+using head_dim_32::kMaxThreads;
+
 constexpr int kChannels = 32;
-constexpr int kMaxThreads = 1024;
 
 // A group of lanes reads one head of a pixel, 16 bytes each.
 template <typename T>
@@ -19,12 +19,11 @@ struct Lanes {
   static constexpr int kGroupBits = kGroup == 8 ? 3 : 2;
   // 16-bit heads go in pairs, which share their cache lines and lie in different banks.
   static constexpr int kHeadBits = 3 - kGroupBits;
-  // Samples whose loads are issued before the first is used. More would not fit a thread's 64 registers.
-  static constexpr int kInFlight = kEach == 4 ? 2 : 1;
+  static constexpr int kInFlight = head_dim_32::kInFlight<sizeof(T)>;
 };
 
 // A plane is the (query, head) items of one image's head or pair of heads.
-struct Plan {
+struct Params {
   int split_bits = 0;  // log2 of the groups that share an item's samples, where there are few items.
   int threads;
   int blocks;
@@ -35,7 +34,7 @@ struct Plan {
   int planes_per_round;  // With `items_per_round`, how far the whole grid moves on.
   int items_per_round;
 
-  Plan(const Problem& problem, int group_bits, int head_bits, const Gpu& gpu)
+  Params(const Problem& problem, int group_bits, int head_bits, const Gpu& gpu)
       : planes(static_cast<int>(problem.batch * problem.heads >> head_bits)),
         pitch_bytes(static_cast<int>(problem.pixel_pitch() * size_of(problem.dtype))),
         plane_items(problem.queries << head_bits),
@@ -102,11 +101,11 @@ class Walker {
     bool real;
   };
 
-  __device__ Walker(const Problem& problem, const Plan& plan, LevelTable& table)
-      : problem_(problem), plan_(plan), table_(table), located_(dynamic_shared<Located>()[block_warp()]) {}
+  __device__ Walker(const Problem& problem, const Params& params, LevelTable& table)
+      : problem_(problem), params_(params), table_(table), located_(dynamic_shared<Located>()[block_warp()]) {}
 
   static __device__ __forceinline__ int group_lane() { return warp_lane() % L::kGroup; }
-  __device__ __forceinline__ int item_lanes() const { return L::kGroup << plan_.split_bits; }
+  __device__ __forceinline__ int item_lanes() const { return L::kGroup << params_.split_bits; }
   __device__ __forceinline__ int group() const { return (warp_lane() & (item_lanes() - 1)) >> L::kGroupBits; }
   __device__ __forceinline__ uint32_t index_of(const Item& item) const {
     return item.query * problem_.heads + item.head;
@@ -114,28 +113,30 @@ class Walker {
   // Of the group's samples.
   __device__ __forceinline__ Located::Floats* values() const { return located_.values + first_entry(); }
 
-  // Loads the level table, and calls `body(item)` with each of this lane's items. For the whole block.
+  // Loads the level table, and calls `body(item)` with each of this lane's items, or with none if the table is wrong.
+  // For the whole block.
   template <typename Body>
   __device__ __forceinline__ void for_each_item(const Body& body) const {
-    int plane = static_cast<int>(global_thread()) >> (L::kGroupBits + plan_.split_bits);
-    int index = plan_.plane_items.split(plane);
+    int plane = static_cast<int>(global_thread()) >> (L::kGroupBits + params_.split_bits);
+    int index = params_.plane_items.split(plane);
     const auto item_at = [&](int query) {
-      int image = min(plane, plan_.planes - 1);
-      const int head = plan_.planes_per_image.split(image) << L::kHeadBits | (index & ((1 << L::kHeadBits) - 1));
-      return Item{image * problem_.queries + query, head, image * problem_.pixels, plane < plan_.planes};
+      int image = min(plane, params_.planes - 1);
+      const int head = params_.planes_per_image.split(image) << L::kHeadBits | (index & ((1 << L::kHeadBits) - 1));
+      return Item{image * problem_.queries + query, head, image * problem_.pixels, plane < params_.planes};
     };
     prefetch(item_at(index >> L::kHeadBits));
     table_.load(problem_);
+    if (table_.wrong) return;
     int query = table_.query_at<3>(problem_, index >> L::kHeadBits);
-    while (__any_sync(kWholeWarp, plane < plan_.planes) != 0) {
+    while (__any_sync(kWholeWarp, plane < params_.planes) != 0) {
       const Item item = item_at(query);
-      index += plan_.items_per_round;
-      plane += plan_.planes_per_round;
-      if (index >= plan_.plane_items.value()) {
-        index -= plan_.plane_items.value();
+      index += params_.items_per_round;
+      plane += params_.planes_per_round;
+      if (index >= params_.plane_items.value()) {
+        index -= params_.plane_items.value();
         ++plane;
       }
-      if (plane < plan_.planes) {
+      if (plane < params_.planes) {
         query = table_.query_at<3>(problem_, index >> L::kHeadBits);
         prefetch(item_at(query));
       }
@@ -145,7 +146,7 @@ class Walker {
 
   // Each lane locates one of the next `item_lanes()` points. A group then reads the samples of its own lanes.
   __device__ __forceinline__ Sample locate(const Item& item, int first_point, const Softmax<float>& softmax) const {
-    const int point = first_point + (group_lane() << plan_.split_bits) + group();
+    const int point = first_point + (group_lane() << params_.split_bits) + group();
     Sample sample{{item.query, item.head, min(point, problem_.points - 1), 0}, {}, 0, point < problem_.points};
     sample.id.level = problem_.level_of(sample.id.point);
     const Level level = table_.levels[sample.id.level];
@@ -176,7 +177,7 @@ class Walker {
   __device__ __forceinline__ void gather(const Item& item, int first_point, const Body& body) const {
     __syncwarp();
     const T* head = static_cast<const T*>(problem_.value) + (item.head * L::kGroup + group_lane()) * L::kEach;
-    const int count = min(((problem_.points - first_point - 1) >> plan_.split_bits) + 1, L::kGroup);
+    const int count = min(((problem_.points - first_point - 1) >> params_.split_bits) + 1, L::kGroup);
 #pragma unroll 1
     for (int first = 0; first < count; first += L::kInFlight) {
       Pack<T, L::kEach> corners[L::kInFlight][4];
@@ -186,7 +187,7 @@ class Walker {
         const int pixels[] = {stored.x, stored.y, stored.z, stored.w};
 #pragma unroll
         for (int corner = 0; corner < 4; ++corner) {
-          corners[sample][corner] = Pack<T, L::kEach>::load_constant(row_at(head, pixels[corner], plan_.pitch_bytes));
+          corners[sample][corner] = Pack<T, L::kEach>::load_constant(row_at(head, pixels[corner], params_.pitch_bytes));
         }
       }
 #pragma unroll
@@ -210,45 +211,46 @@ class Walker {
   }
 
   const Problem& problem_;
-  const Plan& plan_;
+  const Params& params_;
   LevelTable& table_;
   Located& located_;
 };
 
 template <typename T, bool Plain>
 __global__ void __launch_bounds__(kMaxThreads, 1)
-    forward_kernel(const FATOPS_GRID_CONSTANT Problem problem, const Plan plan, T* output) {
+    forward_kernel(const FATOPS_GRID_CONSTANT Problem problem, const Params params, T* output) {
   using L = Lanes<T>;
   __shared__ LevelTable table;
-  const Walker<T, Plain> walker(problem, plan, table);
+  const Walker<T, Plain> walker(problem, params, table);
   walker.for_each_item([&](const Item& item) {
     Softmax<float> softmax;
     if (!Plain && problem.references)
       softmax = softmax_over_lanes<float>(problem, walker.index_of(item), walker.item_lanes());
-    float sums[L::kEach] = {};
+    float accumulators[L::kEach] = {};
 #pragma unroll 1
     for (int first_point = 0; first_point < problem.points; first_point += walker.item_lanes()) {
       const auto sample = walker.locate(item, first_point, softmax);
       walker.values()[walker.group_lane()] = shares_of(sample.cell, sample.weight);
       walker.gather(item, first_point, [&](int index, const auto& corners) {
         const auto shares = bit_cast<Shares<float>>(walker.values()[index]);
-        add_corners(shares.of, corners, sums, [&](int) { return shares.has(0); });
+        add_corners(shares.of, corners, accumulators, [&](int) { return shares.has(0); });
       });
     }
-    sum_over_groups(sums, L::kGroup, walker.item_lanes());
+    sum_over_groups(accumulators, L::kGroup, walker.item_lanes());
     if (item.real && walker.group() == 0) {
-      store_narrowed(output + size_t{walker.index_of(item) * L::kGroup + walker.group_lane()} * L::kEach, sums);
+      store_narrowed(output + size_t{walker.index_of(item) * L::kGroup + walker.group_lane()} * L::kEach, accumulators);
     }
   });
+  if (table.wrong) fill_with_nan(output, problem.items() * kChannels * int64_t{sizeof(T)});
 }
 
 template <typename T, bool Plain>
 __global__ void __launch_bounds__(kMaxThreads, 1)
-    sample_gradient_kernel(const FATOPS_GRID_CONSTANT Problem problem, const Plan plan,
+    sample_gradient_kernel(const FATOPS_GRID_CONSTANT Problem problem, const Params params,
                            const FATOPS_GRID_CONSTANT Backward backward) {
   using L = Lanes<T>;
   __shared__ LevelTable table;
-  const Walker<T, Plain> walker(problem, plan, table);
+  const Walker<T, Plain> walker(problem, params, table);
   pdl_launch_dependents();
   walker.for_each_item([&](const Item& item) {
     const auto softmax = [&] {
@@ -271,45 +273,37 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
       if (!item.real || !sample.real) continue;
       float dots[4];
       widen_pack(walker.values()[walker.group_lane()], dots);
-#pragma unroll
-      for (int corner = 0; corner < 4; ++corner) dots[corner] = sample.cell.has(corner) ? dots[corner] : 0;
       backward.store_sample(problem, sample.id, table.levels[sample.id.level], sample.cell, sample.weight, softmax(),
                             dots);
     }
   });
+  if (table.wrong) backward.fail();
 }
 
-// Calls `body(Tag<T>{}, whether the samples are plain as a constant, plan, grid)`.
+// Calls `body(Tag<T>{}, whether the samples are plain as a constant, params, grid)`.
 template <typename Body>
-void with_plan(const Problem& problem, const Call& call, const Body& body) {
+void with_params(const Problem& problem, const Call& call, const Body& body) {
   with_single_precision_type(problem.dtype, [&](auto type) {
     using L = Lanes<typename decltype(type)::Type>;
-    const Plan plan(problem, L::kGroupBits, L::kHeadBits, call.gpu());
-    const Grid grid{plan.blocks, plan.threads, plan.threads / kWarpSize * sizeof(Located)};
-    problem.has_plain_samples() ? body(type, std::true_type{}, plan, grid) : body(type, std::false_type{}, plan, grid);
+    const Params params(problem, L::kGroupBits, L::kHeadBits, call.gpu());
+    const Grid grid{params.blocks, params.threads, params.threads / kWarpSize * sizeof(Located)};
+    problem.has_plain_samples() ? body(type, std::true_type{}, params, grid)
+                                : body(type, std::false_type{}, params, grid);
   });
 }
 
 }  // namespace
 
-bool has_usual_heads(const Problem& problem) {
-  const int64_t vectors =
-      problem.batch * problem.heads * (int64_t{greater(problem.pixels, problem.queries)} * Lanes<float>::kGroup);
-  return !kUsualHeadsVariant.is_skipped() && problem.channels == kChannels && problem.dtype != DType::f64 &&
-         (problem.dtype == DType::f32 || problem.heads % 2 == 0) && problem.items() > 0 && problem.pixels > 0 &&
-         problem.points > 0 && vectors <= INT32_MAX && problem.items() * problem.points <= INT32_MAX;
-}
-
-void forward_usual_heads(const Problem& problem, void* output, const Call& call) {
-  with_plan(problem, call, [&](auto type, auto plain, const Plan& plan, const Grid& grid) {
+void forward_head_dim_32(const Problem& problem, void* output, const Call& call) {
+  with_params(problem, call, [&](auto type, auto plain, const Params& params, const Grid& grid) {
     using T = typename decltype(type)::Type;
-    launch(call, forward_kernel<T, plain>, grid, problem, plan, static_cast<T*>(output));
+    launch(call, forward_kernel<T, plain>, grid, problem, params, static_cast<T*>(output));
   });
 }
 
-void sample_gradients_usual_heads(const Problem& problem, const Backward& backward, const Call& call) {
-  with_plan(problem, call, [&](auto type, auto plain, const Plan& plan, const Grid& grid) {
-    launch(call, sample_gradient_kernel<typename decltype(type)::Type, plain>, grid, problem, plan, backward);
+void sample_gradients_head_dim_32(const Problem& problem, const Backward& backward, const Call& call) {
+  with_params(problem, call, [&](auto type, auto plain, const Params& params, const Grid& grid) {
+    launch(call, sample_gradient_kernel<typename decltype(type)::Type, plain>, grid, problem, params, backward);
   });
 }
 

@@ -1,0 +1,93 @@
+#include "deform_attn/plan.h"
+
+#include "deform_attn/tuning.h"
+
+namespace fatops::detail::deform_attn {
+namespace {
+
+const Variant kByCell{"by_cell"};
+const Variant kByOwner{"by_owner"};
+const Variant kHeadDim32{"usual_heads"};
+
+const char* obstacle_to_head_dim_32(const Problem& problem) {
+  if (problem.channels != 32) return "it needs heads of 32 channels";
+  if (problem.dtype == DType::f64) return "it does not take fp64";
+  if (problem.dtype != DType::f32 && problem.heads % 2 != 0) return "in 16 bits it needs an even number of heads";
+  if (problem.items() == 0 || problem.pixels == 0 || problem.points == 0) return "the operands are empty";
+  constexpr int64_t kVectorsOfAHead = 8;
+  const int64_t vectors = problem.batch * problem.heads * greater(problem.pixels, problem.queries) * kVectorsOfAHead;
+  if (vectors > INT32_MAX || problem.items() * problem.points > INT32_MAX) return "it needs indices that fit 31 bits";
+  return nullptr;
+}
+
+// Each pixel's first link, the entries, and for ordered lists a second link for each entry.
+int64_t owner_shared_bytes(const Problem& problem, bool ordered) {
+  return by_owner::kMaxPixels * int64_t{sizeof(uint32_t)} +
+         4 * most_level_samples(problem) * (kOwnerEntryBytes + (ordered ? 2 : 0));
+}
+
+const char* obstacle_to_wide_lanes(const Problem& problem) {
+  if (problem.dtype == DType::f64) return "it does not take fp64";
+  return problem.channels % kBackwardLaneChannels == 0 ? nullptr : "it needs heads of a multiple of 4 channels";
+}
+
+const char* obstacle_to_owners(const Problem& problem, bool deterministic, const Gpu& gpu) {
+  if (const char* obstacle = obstacle_to_wide_lanes(problem)) return obstacle;
+  if (4 * most_level_samples(problem) > kMostOwnerEntries) return "it needs at most 8192 samples of a head on a level";
+  if (owner_shared_bytes(problem, deterministic) + kLevelTableBytes > gpu.shared_bytes_per_block)
+    return "a level's samples do not fit this GPU's shared memory";
+  return nullptr;
+}
+
+const char* obstacle_to_cells(const Problem& problem, bool deterministic) {
+  if (deterministic) return "it is not deterministic";
+  if (const char* obstacle = obstacle_to_wide_lanes(problem)) return obstacle;
+  if (problem.channels > 32 * kBackwardLaneChannels) return "it needs heads of at most 128 channels";
+  return most_level_samples(problem) > INT32_MAX ? "it needs indices that fit 31 bits" : nullptr;
+}
+
+bool atomics_beat_owners(const Problem& problem, bool deterministic, const Gpu& gpu) {
+  return problem.dtype == DType::f32 && !deterministic && gpu.image.arch >= by_query::kFirstArchToBeatOwners &&
+         problem.batch * problem.pixels * problem.pixel_pitch() <= by_query::kMostZeroedElements &&
+         problem.items() * problem.points <= by_query::kMostSampleChannels / greater(problem.channels, 1);
+}
+
+}  // namespace
+
+bool takes_head_dim_32(const Problem& problem, Refusals& refusals) {
+  return refusals.admits(kHeadDim32, obstacle_to_head_dim_32(problem));
+}
+
+ValueGradient choose_value_gradient(const Problem& problem, bool deterministic, const Gpu& gpu, Refusals& refusals) {
+  if (problem.queries == 0 || problem.points == 0) return ValueGradient::by_query;
+  if (refusals.admits(kByOwner, obstacle_to_owners(problem, deterministic, gpu)))
+    return atomics_beat_owners(problem, deterministic, gpu) ? ValueGradient::by_query : ValueGradient::by_owner;
+  if (refusals.admits(kByCell, obstacle_to_cells(problem, deterministic))) return ValueGradient::by_cell;
+  return deterministic ? ValueGradient::by_sort : ValueGradient::by_query;
+}
+
+int64_t most_level_samples(const Problem& problem) {
+  int most = 0;
+  for (int level = 0; level < problem.level_count; ++level) most = greater(most, problem.levels[level].points);
+  return int64_t{problem.queries} * most;
+}
+
+// Takes the number of ranges that ends soonest, given that every range reads all of a level's samples.
+OwnerPlan plan_owners(const Problem& problem, bool deterministic, const Gpu& gpu) {
+  const int64_t planes = problem.batch * problem.heads;
+  const double work =
+      static_cast<double>(by_owner::kWorkOfAPixel) * problem.pixels + 4.0 * problem.queries * problem.points;
+  const double work_to_start = by_owner::kWorkOfABlock + static_cast<double>(most_level_samples(problem));
+  const auto time = [&](int64_t ranges) {
+    return static_cast<double>(ceil_div(planes * ranges, gpu.multiprocessors)) *
+           (work / static_cast<double>(ranges) + work_to_start);
+  };
+  int64_t best = 1;
+  for (int64_t waves = 1; waves <= by_owner::kMostWaves; ++waves) {
+    const int64_t ranges = waves * gpu.multiprocessors / planes;
+    if (ranges > 0 && time(ranges) < time(best)) best = ranges;
+  }
+  return {best, work / static_cast<double>(best), owner_shared_bytes(problem, deterministic)};
+}
+
+}  // namespace fatops::detail::deform_attn
