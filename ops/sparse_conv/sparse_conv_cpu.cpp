@@ -1,5 +1,5 @@
-// One register-blocked product serves both the gather and the weight's gradient. Its right operand is packed in
-// panels two vectors wide, and its left one is read through a pointer per row, so gathered rows need no copy.
+// One register-blocked product serves both the gather and the weight's gradient. Its B operand is packed in
+// panels two vectors wide, and its A operand is read through a pointer per row, so gathered rows need no copy.
 #include "core/simd.h"
 #include "core/threads.h"
 #include "sparse_conv/problem.h"
@@ -13,14 +13,14 @@ template <typename Real>
 constexpr int64_t kPanel = 2 * kLanes<Real>;
 
 constexpr int kPairBatch = 64;
-constexpr int kShortestPiece = 4096;
-// Long lists are cut into this many pieces at most. It is not the thread count, so results do not depend on that.
-constexpr int kMaxPieces = 8;
+constexpr int kShortestSlice = 4096;
+// Long lists are cut into this many slices at most. It is not the thread count, so results do not depend on that.
+constexpr int kMaxSlices = 8;
 
-// sums[r][column : column + kPanel] += sum over d of left[r][d * left_stride] * panel[d][:]
+// sums[r][column : column + kPanel] += sum over d of a[r][d * a_stride] * panel[d][:]
 template <typename Real, int Rows>
-FATOPS_INLINE void add_product(const Real* const* left, int64_t left_stride, const Real* panel, int depth,
-                               Real* const* sums, int64_t column) {
+FATOPS_INLINE void add_product(const Real* const* a, int64_t a_stride, const Real* panel, int depth, Real* const* sums,
+                               int64_t column) {
   Vector<Real> block[Rows][2];
   for (int row = 0; row < Rows; ++row) {
     block[row][0] = load(sums[row] + column);
@@ -32,7 +32,7 @@ FATOPS_INLINE void add_product(const Real* const* left, int64_t left_stride, con
     const Vector<Real> high = load(panel + step * kPanel<Real> + kLanes<Real>);
 #pragma GCC unroll 6
     for (int row = 0; row < Rows; ++row) {
-      const Vector<Real> factor = splat(left[row][step * left_stride]);
+      const Vector<Real> factor = splat(a[row][step * a_stride]);
       block[row][0] = multiply_add(factor, low, block[row][0]);
       block[row][1] = multiply_add(factor, high, block[row][1]);
     }
@@ -77,20 +77,20 @@ class Gather {
  public:
   Gather(const GatherProblem& problem, Call& call)
       : problem_(problem),
-        width_(round_up<int64_t>(problem.columns, kPanel<Real>)),
-        tile_rows_(tile_rows(problem.rows, width_, call.threads())),
-        panels_(call.scratch<Real>(int64_t{problem.volume} * problem.depth * width_)),
-        padded_tiles_(call.scratch<Real>(width_ == problem.columns ? 0 : width_ * tile_rows_ * call.threads())),
+        width_(round_up<int64_t>(problem.n, kPanel<Real>)),
+        tile_rows_(tile_rows(problem.m, width_, call.threads())),
+        panels_(call.scratch<Real>(int64_t{problem.volume} * problem.k * width_)),
+        padded_tiles_(call.scratch<Real>(width_ == problem.n ? 0 : width_ * tile_rows_ * call.threads())),
         lists_(call.scratch<Pair>(list_length() * call.threads())) {}
 
   void run(int threads) const {
-    parallel_ranges(threads, int64_t{problem_.volume} * problem_.depth, 1024, [&](int64_t begin, int64_t end, int) {
+    parallel_ranges(threads, int64_t{problem_.volume} * problem_.k, 1024, [&](int64_t begin, int64_t end, int) {
       for (int64_t index = begin; index < end; ++index) {
-        pack_row(static_cast<const Real*>(problem_.weight) + index * problem_.columns, problem_.columns,
-                 panels_ + index / problem_.depth * problem_.depth * width_, problem_.depth, index % problem_.depth);
+        pack_row(static_cast<const Real*>(problem_.b) + index * problem_.n, problem_.n,
+                 panels_ + index / problem_.k * problem_.k * width_, problem_.k, index % problem_.k);
       }
     });
-    parallel_ranges(threads, problem_.rows, tile_rows_, [&](int64_t begin, int64_t end, int worker) {
+    parallel_ranges(threads, problem_.m, tile_rows_, [&](int64_t begin, int64_t end, int worker) {
       run_tile(begin, static_cast<int>(end - begin), worker);
     });
   }
@@ -112,36 +112,53 @@ class Gather {
 
   // Not a power of two, or the ends of the lists would share cache sets.
   int64_t list_pitch() const { return round_up(tile_rows_, 16) + 8; }
-  int64_t list_length() const { return problem_.result ? list_pitch() * lesser(problem_.volume, kOffsetsAtOnce) : 0; }
+  int64_t list_length() const { return problem_.d ? list_pitch() * lesser(problem_.volume, kOffsetsAtOnce) : 0; }
 
   void run_tile(int64_t first, int count, int worker) const {
-    Real* const result = static_cast<Real*>(problem_.result) + first * problem_.columns;
-    Real* const tile = width_ == problem_.columns ? result : padded_tiles_ + width_ * tile_rows_ * worker;
+    // Sums build up in the result itself if its rows are whole panels.
+    const Matrix tile = width_ == problem_.n
+                            ? Matrix{problem_.d.row<Real>(first), problem_.d.pitch}
+                            : Matrix{padded_tiles_ + width_ * tile_rows_ * worker, static_cast<int>(width_)};
     Pair* const lists = lists_ + list_length() * worker;
-    for (int64_t column = 0; column < width_; ++column) {
-      tile[column] = problem_.bias && column < problem_.columns ? problem_.bias.load<Real>(column) : 0;
-    }
-    for (int row = 1; row < count; ++row) convert(tile, tile + row * width_, width_);
+    const AnyFloats& bias = problem_.epilogue.bias;
+    for (int64_t column = 0; column < width_; ++column)
+      tile.row<Real>(0)[column] = bias && column < problem_.n ? bias.load<Real>(column) : 0;
+    for (int row = 1; row < count; ++row) convert(tile.row<Real>(0), tile.row<Real>(row), width_);
     for (int begin = 0; begin < problem_.volume; begin += kOffsetsAtOnce) {
       const int offsets = lesser(kOffsetsAtOnce, problem_.volume - begin);
       int lengths[kOffsetsAtOnce] = {};
-      list_pairs(problem_.neighbors + first * problem_.volume + begin, count, offsets, lists, lengths);
+      if (problem_.neighbors != nullptr) {
+        list_pairs(problem_.neighbors + first * problem_.volume + begin, count, offsets, lists, lengths);
+      } else {
+        for (int row = 0; row < count; ++row) lists[row] = {static_cast<int32_t>(first + row), row};
+        lengths[0] = count;
+      }
       for (int index = 0; index < offsets; ++index) {
         const int offset = problem_.mirrored ? problem_.volume - 1 - begin - index : begin + index;
-        add_pairs(lists + index * list_pitch(), lengths[index], panels_ + offset * width_ * problem_.depth, tile);
+        add_pairs(lists + index * list_pitch(), lengths[index], panels_ + offset * width_ * problem_.k, tile);
       }
     }
-    for (int64_t index = 0; problem_.relu && index < count * width_; ++index)
-      tile[index] = problem_.activate(tile[index]);
-    for (int64_t row = 0; tile != result && row < count; ++row) {
-      convert(tile + row * width_, result + row * problem_.columns, problem_.columns);
+    const GemmEpilogue& epilogue = problem_.epilogue;
+    if (width_ == problem_.n && !epilogue.residual && epilogue.activation == Activation::linear) return;
+    for (int row = 0; row < count; ++row) finish_row(tile.row<Real>(row), first + row);
+  }
+
+  // The rest of the epilogue: `sums` began as the bias.
+  void finish_row(const Real* sums, int64_t row) const {
+    const GemmEpilogue epilogue = problem_.epilogue;
+    Real* const to = problem_.d.row<Real>(row);
+    const int64_t width = problem_.n;
+    for (int64_t column = 0; column < width; column += kLanes<Real>) {
+      Vector<Real> values = load(sums + column);
+      if (epilogue.residual) values += load(epilogue.residual.row<const Real>(row) + column, width - column);
+      store(to + column, epilogue.activate<Real>(values), width - column);
     }
   }
 
   // Without branches, since no processor can foresee which neighbours exist.
   void list_pairs(const int32_t* table, int rows, int offsets, Pair* lists, int* lengths) const {
     const int64_t volume = problem_.volume;
-    const auto sources = static_cast<unsigned>(problem_.source_rows);
+    const auto sources = static_cast<unsigned>(problem_.a_rows);
     for (int begin = 0; begin < rows; begin += kScanRows) {
       const int end = lesser(begin + kScanRows, rows);
       for (int offset = 0; offset < offsets; ++offset) {
@@ -159,22 +176,20 @@ class Gather {
     }
   }
 
-  void add_pairs(const Pair* pairs, int count, const Real* panels, Real* tile) const {
-    const int depth = problem_.depth;
-    const auto source = [&](int pair) {
-      return static_cast<const Real*>(problem_.source) + int64_t{pairs[pair].source} * depth;
-    };
+  void add_pairs(const Pair* pairs, int count, const Real* panels, const Matrix& tile) const {
+    const int depth = problem_.k;
+    const auto source = [&](int pair) { return problem_.a.row<const Real>(pairs[pair].source); };
     for (int pair = 0; pair < lesser(kRows, count); ++pair) prefetch(source(pair), depth);
     for_row_blocks(count, [&](int first, auto rows) {
-      const Real* left[rows];
+      const Real* a[rows];
       Real* sums[rows];
       for (int row = 0; row < rows; ++row) {
-        left[row] = source(first + row);
-        sums[row] = tile + pairs[first + row].row * width_;
+        a[row] = source(first + row);
+        sums[row] = tile.row<Real>(pairs[first + row].row);
         if (first + row + kRows < count) prefetch(source(first + row + kRows), depth);
       }
       for (int64_t column = 0; column < width_; column += kPanel<Real>) {
-        add_product<Real, rows>(left, 1, panels + column * depth, depth, sums, column);
+        add_product<Real, rows>(a, 1, panels + column * depth, depth, sums, column);
       }
     });
   }
@@ -196,23 +211,23 @@ class WeightGradient {
         // Not a power of two, or the rows that a product reads down would share cache sets.
         pitch_(round_up<int64_t>(problem.in_channels, 32) + 16),
         matrix_(problem.grad_weight ? problem.in_channels * width_ : 0),
-        piece_length_(greater(ceil_div(problem.capacity, kMaxPieces), kShortestPiece)),
-        pieces_(greater(ceil_div(problem.capacity, piece_length_), 1)),
-        partials_(call.scratch<Real>(matrix_ * problem.volume * pieces_)),
+        slice_length_(greater(ceil_div(problem.capacity, kMaxSlices), kShortestSlice)),
+        slices_(greater(ceil_div(problem.capacity, slice_length_), 1)),
+        partials_(call.scratch<Real>(matrix_ * problem.volume * slices_)),
         batches_(call.scratch<Real>(matrix_ > 0 ? (pitch_ + width_) * kPairBatch * call.threads() : 0)) {}
 
   void run(int threads) const {
-    parallel_tasks(threads, int64_t{problem_.volume} * pieces_, [&](int64_t task, int worker) {
-      sum_piece(static_cast<int>(task / pieces_), static_cast<int>(task % pieces_) * piece_length_,
+    parallel_tasks(threads, int64_t{problem_.volume} * slices_, [&](int64_t task, int worker) {
+      sum_slice(static_cast<int>(task / slices_), static_cast<int>(task % slices_) * slice_length_,
                 partials_ + task * matrix_, batches_ + (pitch_ + width_) * kPairBatch * worker);
     });
     parallel_tasks(threads, problem_.volume, [&](int64_t offset, int) {
-      const int used = ceil_div(problem_.count(static_cast<int>(offset)), piece_length_);
+      const int used = ceil_div(problem_.count(static_cast<int>(offset)), slice_length_);
       for (int64_t row = 0; row < problem_.in_channels; ++row) {
         for (int64_t column = 0; column < problem_.out_channels; ++column) {
           Real sum = 0;
-          for (int piece = 0; piece < used; ++piece)
-            sum += partials_[(offset * pieces_ + piece) * matrix_ + row * width_ + column];
+          for (int slice = 0; slice < used; ++slice)
+            sum += partials_[(offset * slices_ + slice) * matrix_ + row * width_ + column];
           problem_.grad_weight.store((offset * problem_.in_channels + row) * problem_.out_channels + column, sum);
         }
       }
@@ -228,8 +243,8 @@ class WeightGradient {
     return static_cast<const Real*>(problem_.grad) + row * problem_.out_channels;
   }
 
-  void sum_piece(int offset, int begin, Real* partial, Real* features) const {
-    const int end = lesser(begin + piece_length_, problem_.count(offset));
+  void sum_slice(int offset, int begin, Real* partial, Real* features) const {
+    const int end = lesser(begin + slice_length_, problem_.count(offset));
     if (begin < end) memset(partial, 0, matrix_ * sizeof(Real));
     Real* panels = features + pitch_ * kPairBatch;
     for (int first = begin; first < end; first += kPairBatch) {
@@ -252,13 +267,13 @@ class WeightGradient {
             prefetch(feature_row(problem_.inputs[pair]), problem_.in_channels);
             prefetch(grad_row(problem_.outputs[pair]), problem_.out_channels);
           }
-          const Real* left[rows];
+          const Real* a[rows];
           Real* sums[rows];
           for (int row = 0; row < rows; ++row) {
-            left[row] = features + channel + row;
+            a[row] = features + channel + row;
             sums[row] = partial + (channel + row) * width_;
           }
-          add_product<Real, rows>(left, pitch_, panels + column * kPairBatch, pairs, sums, column);
+          add_product<Real, rows>(a, pitch_, panels + column * kPairBatch, pairs, sums, column);
         });
       }
     }
@@ -268,8 +283,8 @@ class WeightGradient {
   int64_t width_;
   int64_t pitch_;
   int64_t matrix_;
-  int piece_length_;
-  int pieces_;
+  int slice_length_;
+  int slices_;
   Real* partials_;
   Real* batches_;
 };
@@ -292,7 +307,7 @@ void run(const Problem& problem, Call& call) {
   const Gather<Real> gather(problem.gather, call);
   const WeightGradient<Real> weight_gradient(problem.weight, call);
   if (!call.start("register-blocked products")) return;
-  if (problem.gather.result != nullptr) gather.run(call.threads());
+  if (problem.gather.d) gather.run(call.threads());
   if (problem.weight.grad_weight) weight_gradient.run(call.threads());
   if (problem.weight.grad_bias) sum_rows<Real>(problem.weight, call.threads());
 }

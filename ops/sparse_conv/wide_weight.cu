@@ -1,108 +1,80 @@
-// The pieces of a wide weight's gradient on the tensor cores of sm_80 and later. The depth is the pairs.
-#include "sparse_conv/pieces.cuh"
-#include "sparse_conv/tensor_products.cuh"
+// The slices of a wide weight's gradient on the tensor cores of sm_80 and later. K counts the pairs.
+#include "sparse_conv/pair_slices.cuh"
+#include "sparse_conv/tensor_gemm.cuh"
 
 namespace fatops::detail::convolution {
 
-template <int Columns>
-struct WeightTile {
-  static constexpr int kRows = lesser(Columns, 128);
-  static constexpr int kBlocksPerSm = Columns <= 64 ? 3 : Columns == 128 ? 2 : 1;
-  using Pairs = int2[Columns <= 128 ? 1024 : 2048];
-};
-
-// Starts to copy one pair's row of `matrix` into the panels of a stage from `first_index` on.
-template <typename Product, int Width>
-__device__ __forceinline__ void copy_row(char* stage, int depth, int first_index, const void* matrix, int row,
+// Starts to copy `Width` channels of one pair's row of `matrix` into line `k` of the panels from `first_mn` on.
+template <typename Mma, int Width>
+__device__ __forceinline__ void copy_row(char* stage, int k, int first_mn, const void* matrix, int row,
                                          int first_channel, int channels) {
-  using T = typename Product::T;
+  using T = typename Mma::T;
   const auto own = static_cast<int>(threadIdx.x % kLineChunks * kPerVector<T>);
   const T* from = row_at(static_cast<const T*>(matrix) + first_channel + own, row, channels * int{sizeof(T)});
 #pragma unroll
-  for (int panel = 0; panel < Width; panel += Product::kDepth) {
-    ptx::copy_async_or_clear(stage + Product::element_at(depth, first_index + panel + own), from + panel,
+  for (int panel = 0; panel < Width; panel += Mma::kTileK) {
+    ptx::copy_async_or_clear(stage + Mma::element_at(k, first_mn + panel + own), from + panel,
                              row >= 0 && first_channel + panel + own < channels);
   }
 }
 
-template <typename Arithmetic, int Columns>
-__global__ void __launch_bounds__(kTensorThreads, WeightTile<Columns>::kBlocksPerSm)
-    wide_weight_kernel(const WeightProblem problem, const Ring ring, const PieceSums sums) {
-  if constexpr (kInThisImage<Columns>) {
-    using Tile = WeightTile<Columns>;
-    using Product = TensorCoreProduct<Arithmetic, Tile::kRows, Columns, true>;
-    constexpr int kBatch = sizeof(typename Tile::Pairs) / sizeof(int2);
-    auto& pairs = ring.other<typename Tile::Pairs>();
-    const Piece piece(problem, sums, Tile::kRows, Columns);
-    if (piece.length == 0) return pdl_wait();
-    auto* partials = static_cast<float*>(sums.partials);
+template <typename Arithmetic, int N>
+__global__ void __launch_bounds__(kTensorThreads, tuning::wide_weight_blocks_per_sm(N))
+    wide_weight_kernel(const WeightProblem problem, const int stages, const PairSlices slices) {
+  if constexpr (kInThisImage<N>) {
+    constexpr int kM = lesser(N, 128), kBatch = tuning::wide_weight_pair_batch(N);
+    using Mma = TileMma<Arithmetic, kM, N, Major::mn>;
+    const Mainloop<Mma> mainloop{stages};
+    auto& pairs = mainloop.template table<int2[kBatch]>();
+    const WeightTile tile(problem, slices, kM, N);
+    if (tile.slice.length() == 0) return pdl_wait();
 
-    Product product;
+    Mma mma;
 #pragma unroll 1
-    for (int first = 0; first < piece.length; first += kBatch) {
-      piece.load_pairs<kTensorThreads>(problem, first, pairs);
+    for (int first = 0; first < tile.slice.length(); first += kBatch) {
+      tile.slice.load_pairs<kTensorThreads>(problem, first, pairs);
       const int2* next = pairs;
-      ring.run(product, ceil_div(min(piece.length - first, kBatch), Product::kDepth), [&](char* stage) {
+      mainloop.run(mma, ceil_div(min(tile.slice.length() - first, kBatch), Mma::kTileK), [&](char* stage) {
 #pragma unroll
-        for (int line = 0; line < Product::kDepth; line += kLinesAtOnce) {
-          const int depth = line + static_cast<int>(threadIdx.x / kLineChunks);
-          const int2 pair = next[depth];
-          copy_row<Product, Tile::kRows>(stage, depth, 0, problem.features, pair.x, piece.first_row,
-                                         problem.in_channels);
-          copy_row<Product, Columns>(stage, depth, Tile::kRows, problem.grad, pair.y, piece.first_column,
-                                     problem.out_channels);
+        for (int line = 0; line < Mma::kTileK; line += kLinesAtOnce) {
+          const int k = line + static_cast<int>(threadIdx.x / kLineChunks);
+          const int2 pair = next[k];
+          copy_row<Mma, kM>(stage, k, 0, problem.features, pair.x, tile.first_row, problem.in_channels);
+          copy_row<Mma, N>(stage, k, kM, problem.grad, pair.y, tile.first_column, problem.out_channels);
         }
-        next += Product::kDepth;
+        next += Mma::kTileK;
         return true;
       });
     }
+    // Each half of a fragment gives a lane two columns of one row.
 #pragma unroll
-    for (int eight = 0; eight < 2 * Product::kDown; ++eight) {
-      const int row = piece.first_row + Product::first_row() + 8 * eight + warp_lane() / 4;
-      const int column = piece.first_column + Product::first_column() + warp_lane() % 4 * 2;
+    for (int half = 0; half < 2 * Mma::kFragmentsM; ++half) {
+      const int row = tile.first_row + Mma::first_row() + 8 * half + warp_lane() / 4;
+      const int column = tile.first_column + Mma::first_column() + warp_lane() % 4 * 2;
       if (row >= problem.in_channels) continue;
-      float* to = partials + (int64_t{piece.index} * problem.in_channels + row) * problem.out_channels + column;
+      float* to = tile.partials<float>(problem, slices, row) + column;
 #pragma unroll
-      for (int block = 0; block < Product::kAcross; ++block) {
-        const float* pair = product.sums + (eight / 2 * Product::kAcross + block) * 4 + eight % 2 * 2;
-        if (column + 8 * block < problem.out_channels)
-          reinterpret_cast<float2*>(to)[ptrdiff_t{4} * block] = make_float2(pair[0], pair[1]);
+      for (int j = 0; j < Mma::kFragmentsN; ++j) {
+        const float* two = mma.accumulators + (half / 2 * Mma::kFragmentsN + j) * 4 + half % 2 * 2;
+        if (column + 8 * j < problem.out_channels)
+          reinterpret_cast<float2*>(to)[ptrdiff_t{4} * j] = make_float2(two[0], two[1]);
       }
     }
     pdl_wait();
   }
 }
 
-namespace {
-
-template <typename Arithmetic, int Columns>
-WeightTiles tiles_of() {
-  using Tile = WeightTile<Columns>;
-  const auto run = [](const WeightProblem& problem, const PieceSums& sums, int64_t blocks, const Call& call) {
-    constexpr int kPairBytes = sizeof(typename Tile::Pairs);
-    const Ring ring((Tile::kRows + Columns) * kLineBytes, kPairBytes, Tile::kBlocksPerSm, call.gpu());
-    launch(call, wide_weight_kernel<Arithmetic, Columns>,
-           Grid{blocks, kTensorThreads, ring.shared_bytes(kPairBytes)}.with_pdl(), problem, ring, sums);
-  };
-  return {Tile::kRows, Columns, Tile::kBlocksPerSm, run};
-}
-
-}  // namespace
-
-WeightTiles wide_weight_tiles(const WeightProblem& problem, const Call& call) {
-  WeightTiles tiles;
-  with_arithmetic(problem.dtype, call, [&](auto type) {
+void launch_wide_weight(const WeightProblem& problem, const WeightPlan& plan, const PairSlices& slices,
+                        const Call& call) {
+  with_arithmetic(plan.math, [&](auto type) {
     using Arithmetic = typename decltype(type)::Type;
-    using T = Element<Arithmetic>;
-    const int narrower = lesser(problem.in_channels, problem.out_channels);
-    if (problem.in_channels % kPerVector<T> != 0 || problem.out_channels % kPerVector<T> != 0 || narrower <= 32) return;
-    tiles = narrower <= 64 ? tiles_of<Arithmetic, 64>() : tiles_of<Arithmetic, 128>();
-    if constexpr (sizeof(T) == 2) {
-      if (narrower > 64 && problem.out_channels % 256 == 0 && has_warpgroups(call.gpu()))
-        tiles = tiles_of<Arithmetic, 256>();
+    auto kernel = plan.tile_n == 64 ? wide_weight_kernel<Arithmetic, 64> : wide_weight_kernel<Arithmetic, 128>;
+    if constexpr (kSuitsWgmma<Arithmetic, Major::mn>) {
+      if (plan.tile_n == 256) kernel = wide_weight_kernel<Arithmetic, 256>;
     }
+    launch(call, kernel, Grid{plan.blocks, kTensorThreads, static_cast<size_t>(plan.shared_bytes)}.with_pdl(), problem,
+           plan.stages, slices);
   });
-  return tiles;
 }
 
 }  // namespace fatops::detail::convolution

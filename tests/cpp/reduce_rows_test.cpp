@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <random>
 
 #include "fixture.h"
@@ -44,7 +45,8 @@ struct Reference {
       const int64_t channel = element % channels;
       const auto& list = lists[element / channels];
       const auto winner = std::max_element(list.begin(), list.end(), [&](auto a, auto b) {
-        return features[a.second * channels + channel] < features[b.second * channels + channel];
+        const double first = features[a.second * channels + channel], second = features[b.second * channels + channel];
+        return first < second || (std::isnan(second) && !std::isnan(first));
       });
       for (const auto& [link, row] : list) {
         if (reduction == Reduction::max && link != winner->first) continue;
@@ -62,16 +64,26 @@ struct Reference {
 
 class ReduceRows : public TargetTest {
  protected:
+  // With `spoils`, about one element in 40 is NaN or infinite.
+  Tensor operand(const Sizes& sizes, unsigned seed) const {
+    Tensor tensor = random_tensor(sizes, seed);
+    Draw draw(seed);
+    for (double& value : tensor.values) {
+      if (spoils && draw.one_in(40)) value = draw.one_of({NAN, INFINITY, -INFINITY});
+    }
+    return tensor;
+  }
+
   void check_case(const Case& shape, Direction direction, Reduction reduction, bool weighted) {
     SCOPED_TRACE(testing::Message() << shape.rows << " x " << shape.volume << " links to " << shape.target_rows << ", "
                                     << shape.channels << " channels, direction " << static_cast<int>(direction)
                                     << ", reduction " << static_cast<int>(reduction) << ", weighted " << weighted);
     const bool gathers = direction == Direction::gather;
     const Tensor targets = random_targets(shape, 7);
-    const Tensor features = random_tensor({gathers ? shape.target_rows : shape.rows, shape.channels}, 1);
-    const Tensor grad = random_tensor({gathers ? shape.rows : shape.target_rows, shape.channels}, 2);
-    const Tensor weights = weighted ? random_tensor(targets.sizes, 3) : Tensor{};
-    const Tensor factors = weighted ? random_tensor({shape.volume, shape.channels}, 4) : Tensor{};
+    const Tensor features = operand({gathers ? shape.target_rows : shape.rows, shape.channels}, 1);
+    const Tensor grad = operand({gathers ? shape.rows : shape.target_rows, shape.channels}, 2);
+    const Tensor weights = weighted ? operand(targets.sizes, 3) : Tensor{};
+    const Tensor factors = weighted ? operand({shape.volume, shape.channels}, 4) : Tensor{};
     const Reference expected(shape, targets, direction, reduction, features, weights, factors, grad);
 
     const OwnedRowLinks links(run, to_array(targets, DType::i32, device()), shape.target_rows,
@@ -100,6 +112,8 @@ class ReduceRows : public TargetTest {
       check_case(shape, direction, Reduction::sum, true);
     }
   }
+
+  bool spoils = false;
 };
 
 TEST_P(ReduceRows, MatchesTheReferenceOnShortLists) {
@@ -108,6 +122,11 @@ TEST_P(ReduceRows, MatchesTheReferenceOnShortLists) {
 
 TEST_P(ReduceRows, MatchesTheReferenceOnListsThatAreCutIntoPieces) {
   for (const Case& shape : {Case{2500, 1, 2, 8}, Case{2, 300, 40, 3}}) check_every_mode(shape);
+}
+
+TEST_P(ReduceRows, NonFiniteValuesReachOnlyTheResultsThatDependOnThem) {
+  spoils = true;
+  for (const Case& shape : {Case{70, 9, 50, 16}, Case{12, 3, 20, 19}, Case{2, 300, 6, 24}}) check_every_mode(shape);
 }
 
 TEST_P(ReduceRows, EmptyOperandsGiveZeros) {

@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "fixture.h"
 #include "points.h"
 
@@ -9,7 +11,9 @@ struct Example {
   Tensor features, weight, bias, grad_output;
   Tensor output, grad_features, grad_weight, grad_bias;
 
-  Example(const Tensor& neighbors, int64_t input_rows, int64_t in_channels, int64_t out_channels)
+  // `alter` may change the operands before the results are worked out.
+  Example(const Tensor& neighbors, int64_t input_rows, int64_t in_channels, int64_t out_channels,
+          const std::function<void(Example&)>& alter = {})
       : features(random_tensor({input_rows, in_channels}, 1)),
         weight(random_tensor({neighbors.sizes[1], in_channels, out_channels}, 2)),
         bias(random_tensor({out_channels}, 3)),
@@ -18,6 +22,7 @@ struct Example {
         grad_features(features.sizes),
         grad_weight(weight.sizes),
         grad_bias(bias.sizes) {
+    if (alter) alter(*this);
     const int64_t volume = neighbors.sizes[1];
     for (int64_t to = 0; to < output.count(); ++to) {
       const int64_t row = to / out_channels, column = to % out_channels;
@@ -39,6 +44,41 @@ struct Example {
 
 Tensor neighbors_between(const OwnedCoordinateMap& from, const OwnedCoordinateMap& to, const Tensor& displacements) {
   return reference_neighbors(to_tensor(from.coordinates), to_tensor(to.coordinates), displacements);
+}
+
+// The table of a dense product.
+Tensor own_rows(int64_t rows) {
+  Tensor neighbors({rows, 1});
+  for (int64_t row = 0; row < rows; ++row) neighbors[row] = static_cast<double>(row);
+  return neighbors;
+}
+
+constexpr double kSlope = 0.25;
+
+Tensor finished(Tensor sums, const Tensor& residual, Activation activation) {
+  for (int64_t index = 0; index < sums.count(); ++index) {
+    const double sum = sums[index] + (residual.count() > 0 ? residual[index] : 0);
+    const double if_negative = activation == Activation::relu    ? 0
+                               : activation == Activation::lrelu ? kSlope * sum
+                                                                 : sum;
+    sums[index] = sum < 0 ? if_negative : sum;
+  }
+  return sums;
+}
+
+// `matrix` between `margin` columns of `filler` on each side, and the view that undoes that.
+Tensor with_margins(const Tensor& matrix, int64_t margin, double filler) {
+  const int64_t width = matrix.sizes[1], pitch = width + 2 * margin;
+  Tensor wide({matrix.sizes[0], pitch}, std::vector<double>(matrix.sizes[0] * pitch, filler));
+  for (int64_t index = 0; index < matrix.count(); ++index)
+    wide[index / width * pitch + margin + index % width] = matrix[index];
+  return wide;
+}
+
+View without_margins(View view, int64_t margin) {
+  view.data = static_cast<char*>(view.data) + margin * size_of(view.dtype);
+  view.sizes[1] -= 2 * margin;
+  return view;
 }
 
 class SparseConv : public TargetTest {
@@ -70,6 +110,47 @@ class SparseConv : public TargetTest {
     expect_matches(example, map);
     run.context.allow_tf32 = true;
     if (dtype() == DType::f32 && device().is_cuda()) expect_matches(example, map);
+  }
+
+  // Runs `body` in each arithmetic that this target has for its dtype.
+  void for_each_arithmetic(const std::function<void()>& body) {
+    for_each_variant({dtype() == DType::f64 ? "cublas" : "tensor_cores"}, body);
+    if (!device().is_cuda() || dtype() != DType::f32) return;
+    SCOPED_TRACE("TF32");
+    run.context.allow_tf32 = true;
+    body();
+    run.context.allow_tf32 = false;
+  }
+
+  // `weight`, which `storage` then holds.
+  View packed(const Tensor& weight, Array& storage) {
+    storage = Array(dtype(), device(), weight.sizes);
+    View view;
+    run(pack_sparse_conv_weight, input(weight, DType::f32), dtype(), storage.view().data, &view);
+    return view;
+  }
+
+  // Features, residual and output are columns of wider arrays, whose other columns must be neither used nor changed.
+  // With no `map` the product is dense.
+  void expect_fused_matches(const Example& example, const KernelMap* map, Activation activation, int64_t margin,
+                            const SparseConvSchedule& schedule = {}) {
+    SCOPED_TRACE(testing::Message() << "activation " << static_cast<int>(activation) << ", margin " << margin);
+    const Tensor residual = random_tensor(example.output.sizes, 5);
+    const Operand features = to_array(with_margins(example.features, margin, NAN), dtype(), device());
+    const Operand residuals = to_array(with_margins(residual, margin, NAN), dtype(), device());
+    const Operand result = to_array(with_margins(example.grad_output, margin, 1), dtype(), device());
+    const Operand bias = input(example.bias);
+    const Epilogue epilogue{bias, without_margins(residuals, margin), activation, kSlope};
+    const Sizes& sizes = example.weight.sizes;
+    Array storage;
+    if (map != nullptr) {
+      run(sparse_conv_fused, without_margins(features, margin), packed(example.weight, storage), *map, epilogue,
+          schedule, without_margins(result, margin));
+    } else {
+      run(linear_rows, without_margins(features, margin),
+          packed({{sizes[1], sizes[2]}, example.weight.values}, storage), epilogue, without_margins(result, margin));
+    }
+    EXPECT_TRUE(is_close(result, with_margins(finished(example.output, residual, activation), margin, 1)));
   }
 
   const Array cube = cube_displacements(3, 3);
@@ -113,6 +194,102 @@ TEST_P(SparseConv, FusesAReluAfterAKernelOfManyOffsets) {
   const Operand result = output(example.output.sizes);
   run(sparse_conv_relu, input(example.features), input(example.weight), input(example.bias), map, result);
   EXPECT_TRUE(is_close(result, example.output));
+}
+
+TEST_P(SparseConv, FusesAnEpilogueInPlaceAmongOtherColumns) {
+  const OwnedCoordinateMap points = random_map(150);
+  const OwnedKernelMap map(run, points, points, cube);
+  const Tensor neighbors = neighbors_between(points, points, to_tensor(cube));
+  const Example whole(neighbors, points.rows(), 16, 48), ragged(neighbors, points.rows(), 5, 19);
+  for_each_arithmetic([&] {
+    expect_fused_matches(whole, &map.map(), Activation::relu, 8);
+    expect_fused_matches(whole, &map.map(), Activation::lrelu, 3);
+    expect_fused_matches(ragged, &map.map(), Activation::linear, 0);
+  });
+}
+
+// A long K over few rows is split, and the counters in the schedule must come back to 0 for the next layer.
+TEST_P(SparseConv, LayersShareOneSchedule) {
+  const OwnedCoordinateMap points = random_map(200);
+  const OwnedKernelMap map(run, points, points, cube);
+  const Tensor neighbors = neighbors_between(points, points, to_tensor(cube));
+  const Operand tiles = output({kSparseConvScheduleSize}, DType::i32);
+  run(schedule_sparse_conv, map.map().forward, tiles);
+  for (const int64_t out_channels : {72, 16}) {
+    const Example example(neighbors, points.rows(), 128, out_channels);
+    expect_fused_matches(example, &map.map(), Activation::relu, 8, {tiles});
+    expect_fused_matches(example, &map.map(), Activation::lrelu, 0, {tiles, 1});
+  }
+}
+
+TEST_P(SparseConv, PackedOperandsInChunksNeedNoCopy) {
+  if (!device().is_cuda()) GTEST_SKIP() << "the CPU packs the weight's panels in every call";
+  const OwnedCoordinateMap points = random_map();
+  const OwnedKernelMap map(run, points, points, cube_displacements(3, 2));
+  const Operand features = output({points.rows(), 32}), residual = output({points.rows(), 48});
+  const Operand result = output({points.rows(), 48});
+  for_each_arithmetic([&] {
+    Array storage;
+    const View weight = packed(random_tensor({8, 16, 32}, 1), storage);
+    Context context = run.context;
+    context.size_only = true;
+    const Status status =
+        sparse_conv_fused(without_margins(features, 8), weight, map, {{}, without_margins(residual, 8)}, {},
+                          without_margins(result, 8), context);
+    EXPECT_TRUE(status.ok()) << status.message;
+    EXPECT_EQ(status.workspace_bytes, 0);
+  });
+}
+
+// Enough rows for the widest tiles, and for cuBLAS where it is installed.
+TEST_P(SparseConv, DenseProductsMatch) {
+  const Example small(own_rows(70), 70, 13, 7), large(own_rows(8600), 8600, 8, 248);
+  for_each_arithmetic([&] {
+    expect_fused_matches(small, nullptr, Activation::lrelu, 1);
+    expect_fused_matches(large, nullptr, Activation::relu, 8);
+  });
+  for (const Sizes& empty : {Sizes{0, 4}, Sizes{5, 0}})
+    expect_fused_matches(Example(own_rows(empty[0]), empty[0], empty[1], 8), nullptr, Activation::relu, 0);
+}
+
+// The reference multiplies only the pairs that exist, in plain arithmetic.
+TEST_P(SparseConv, NonFiniteValuesReachOnlyTheResultsThatDependOnThem) {
+  const OwnedCoordinateMap points = random_map(150);
+  const OwnedKernelMap map(run, points, points, cube);
+  const Tensor neighbors = neighbors_between(points, points, to_tensor(cube));
+  const auto plant = [](Tensor& tensor) {
+    tensor[tensor.count() / 7] = INFINITY;
+    tensor[tensor.count() / 3 + 1] = NAN;
+    tensor[tensor.count() - 1] = -INFINITY;
+  };
+  for (const Sizes& channels : {Sizes{3, 20}, Sizes{128, 40}}) {
+    for (Tensor Example::* operand : {&Example::features, &Example::weight, &Example::grad_output}) {
+      SCOPED_TRACE(testing::PrintToString(channels));
+      const Example example(neighbors, points.rows(), channels[0], channels[1],
+                            [&](Example& operands) { plant(operands.*operand); });
+      for_each_arithmetic([&] {
+        expect_matches(example, map);
+        if (operand != &Example::grad_output) expect_fused_matches(example, &map.map(), Activation::relu, 0);
+      });
+    }
+  }
+}
+
+TEST_P(SparseConv, NonFiniteValuesInTheWidestTilesStayInTheirRows) {
+  const Example example(own_rows(8600), 8600, 8, 248, [](Example& operands) {
+    operands.features[8 * 77 + 3] = INFINITY;
+    operands.features[8 * 8599] = NAN;
+    operands.weight[248 * 5 + 201] = -INFINITY;
+  });
+  for_each_arithmetic([&] { expect_fused_matches(example, nullptr, Activation::lrelu, 0); });
+}
+
+// As bf16, which split TF32 uses for its corrections, the largest float is infinite.
+TEST_P(SparseConv, TheLargestFloatsStayFinite) {
+  if (dtype() != DType::f32) GTEST_SKIP() << "this is about fp32";
+  const Operand result = output({1, 1});
+  run(linear_rows, input({{1, 1}, {0x1.fffffep127}}), input({{1, 1}, {0.25}}), Epilogue{}, result);
+  EXPECT_TRUE(is_close(result, {{1, 1}, {0x1.fffffep125}}));
 }
 
 TEST_P(SparseConv, StridedAndTransposedShareOneMap) {
@@ -180,6 +357,16 @@ TEST_P(SparseConv, NamesTheWrongArgument) {
   EXPECT_TRUE(
       is_rejected(sparse_conv_backward(features, weight, forward_only, result, {{}, output({27, 4, 6}), {}}, {}),
                   "map.pairs.inputs must be an array"));
+  EXPECT_TRUE(is_rejected(sparse_conv_fused(features, weight, map, {{}, features}, {}, result, {}),
+                          "residual must have shape [1, 6], got [1, 4]"));
+  EXPECT_TRUE(is_rejected(sparse_conv_fused(features, weight, map, {{}, {}, Activation::tanh}, {}, result, {}),
+                          "activation must be linear, relu or lrelu"));
+  EXPECT_TRUE(is_rejected(sparse_conv_fused(features, weight, map, {}, {output({8}, DType::i32)}, result, {}),
+                          "schedule.tiles must have shape [4096], got [8]"));
+  EXPECT_TRUE(is_rejected(linear_rows(features, output({5, 6}), {}, result, {}),
+                          "weight must have shape [4, any], got [5, 6]"));
+  View view;
+  EXPECT_TRUE(is_rejected(pack_sparse_conv_weight(weight, dtype(), nullptr, &view, {}), "storage must"));
 }
 
 FATOPS_TEST_EVERY_DTYPE(SparseConv);

@@ -157,6 +157,9 @@ void call_sparse_conv(Trial& trial) {
   const Array bias = trial.optional({out_channels});
   trial.run(sparse_conv, features, weight, bias, map, output);
   trial.run(sparse_conv_backward, features, weight, map, output, SparseConvGradients{features, weight, bias});
+  trial.run(schedule_sparse_conv, map.map().forward, Trial::array({kSparseConvScheduleSize}, DType::i32));
+  trial.run(linear_rows, features, trial.array({in_channels, out_channels}), Epilogue{bias},
+            trial.array({from.rows(), out_channels}));
 }
 
 void call_reduce_rows(Trial& trial) {

@@ -6,20 +6,20 @@
 namespace fatops::detail::ptx {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-constexpr bool kHasWarpgroups = true;
+constexpr bool kHasWgmma = true;
 #else
-constexpr bool kHasWarpgroups = false;
+constexpr bool kHasWgmma = false;
 #endif
 
 // Makes this thread's writes to shared memory visible to the products that follow the next barrier.
-__device__ __forceinline__ void fence_for_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ __forceinline__ void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-__device__ __forceinline__ void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-__device__ __forceinline__ void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // The sums may be touched only after this.
 template <int Count>
-__device__ __forceinline__ void wait_for_products(float (&sums)[Count]) {
+__device__ __forceinline__ void wgmma_wait(float (&sums)[Count]) {
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
 #pragma unroll
   for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
@@ -32,41 +32,41 @@ __device__ __forceinline__ void wait_for_products(float (&sums)[Count]) {
 #define FATOPS_NAMES_32 FATOPS_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define FATOPS_NAMES_64 FATOPS_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
                                         ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define FATOPS_PRODUCT(form, flags)                                                                                 \
-  if constexpr (Columns == 32) {                                                                                    \
+#define FATOPS_WGMMA(form, flags)                                                                                   \
+  if constexpr (N == 32) {                                                                                          \
     asm volatile("wgmma.mma_async.sync.aligned.m64n32" form " {" FATOPS_NAMES_16 "}, %16, %17, 1, 1, 1" flags ";"   \
-                 : FATOPS_SUMS_16(0) : "l"(left), "l"(right));                                                      \
-  } else if constexpr (Columns == 64) {                                                                             \
+                 : FATOPS_SUMS_16(0) : "l"(a), "l"(b));                                                             \
+  } else if constexpr (N == 64) {                                                                                   \
     asm volatile("wgmma.mma_async.sync.aligned.m64n64" form " {" FATOPS_NAMES_32 "}, %32, %33, 1, 1, 1" flags ";"   \
-                 : FATOPS_SUMS_16(0), FATOPS_SUMS_16(16) : "l"(left), "l"(right));                                  \
+                 : FATOPS_SUMS_16(0), FATOPS_SUMS_16(16) : "l"(a), "l"(b));                                         \
   } else {                                                                                                          \
     asm volatile("wgmma.mma_async.sync.aligned.m64n128" form " {" FATOPS_NAMES_64 "}, %64, %65, 1, 1, 1" flags ";"  \
                  : FATOPS_SUMS_16(0), FATOPS_SUMS_16(16), FATOPS_SUMS_16(32), FATOPS_SUMS_16(48)                    \
-                 : "l"(left), "l"(right));                                                                          \
+                 : "l"(a), "l"(b));                                                                                 \
   }
 // clang-format on
 
-// Starts sums (64 x Columns) += left * right over a depth of 32 bytes; floats are taken as TF32. The operands are
-// descriptors of shared memory, along whose rows the depth runs unless `Transposed`. Each warp holds 16 rows of the
-// sums, as Columns / 8 results of `mma_16x8x16`.
-template <typename T, int Columns, bool Transposed>
-__device__ __forceinline__ void start_product(float* sums, uint64_t left, uint64_t right) {
-  static_assert(Columns == 32 || Columns == 64 || Columns == 128);
+// Starts sums (64 x N) += a * b over 32 bytes of K; floats are taken as TF32. The operands are
+// descriptors of shared memory, along whose rows K runs unless `Transposed`. Each warp holds 16 rows of the
+// sums, as N / 8 results of `mma_16x8x16`.
+template <typename T, int N, bool Transposed>
+__device__ __forceinline__ void wgmma(float* sums, uint64_t a, uint64_t b) {
+  static_assert(N == 32 || N == 64 || N == 128);
   if constexpr (std::is_same_v<T, float>) {
     static_assert(!Transposed);
-    FATOPS_PRODUCT("k8.f32.tf32.tf32", "")
+    FATOPS_WGMMA("k8.f32.tf32.tf32", "")
   } else if constexpr (std::is_same_v<T, Half> && Transposed) {
-    FATOPS_PRODUCT("k16.f32.f16.f16", ", 1, 1")
+    FATOPS_WGMMA("k16.f32.f16.f16", ", 1, 1")
   } else if constexpr (std::is_same_v<T, Half>) {
-    FATOPS_PRODUCT("k16.f32.f16.f16", ", 0, 0")
+    FATOPS_WGMMA("k16.f32.f16.f16", ", 0, 0")
   } else if constexpr (Transposed) {
-    FATOPS_PRODUCT("k16.f32.bf16.bf16", ", 1, 1")
+    FATOPS_WGMMA("k16.f32.bf16.bf16", ", 1, 1")
   } else {
-    FATOPS_PRODUCT("k16.f32.bf16.bf16", ", 0, 0")
+    FATOPS_WGMMA("k16.f32.bf16.bf16", ", 0, 0")
   }
 }
 
-#undef FATOPS_PRODUCT
+#undef FATOPS_WGMMA
 #undef FATOPS_NAMES_64
 #undef FATOPS_NAMES_32
 #undef FATOPS_NAMES_16

@@ -5,16 +5,16 @@
 
 namespace fatops::detail::ptx {
 
-constexpr bool kHasWarpgroups = __CUDA_ARCH__ == 900;
+constexpr bool kHasWgmma = __CUDA_ARCH__ == 900;
 
-inline void fence_for_products() {}
-inline void begin_products() {}
-inline void commit_products() {}
+inline void fence_proxy_async() {}
+inline void wgmma_fence() {}
+inline void wgmma_commit() {}
 
 template <int Count>
-void wait_for_products(float (&)[Count]) {}
+void wgmma_wait(float (&)[Count]) {}
 
-// The 32 bytes of depth of one row of the left operand, or of one column of the right.
+// The 32 bytes of K of one row of A, or of one column of B.
 template <typename T, bool Transposed>
 void read_operand(uint64_t descriptor, int index, float (&values)[32 / sizeof(T)]) {
   emulator::require(descriptor >> 62 == 1, "only the 128-byte swizzle is emulated");
@@ -30,15 +30,15 @@ void read_operand(uint64_t descriptor, int index, float (&values)[32 / sizeof(T)
   }
 }
 
-template <typename T, int Columns, bool Transposed>
-void start_product(float* sums, uint64_t left, uint64_t right) {
-  emulator::require(kHasWarpgroups, "wgmma needs sm_90a");
+template <typename T, int N, bool Transposed>
+void wgmma(float* sums, uint64_t a, uint64_t b) {
+  emulator::require(kHasWgmma, "wgmma needs sm_90a");
   const auto thread = static_cast<int>(threadIdx.x % 128);
   float rows[2][32 / sizeof(T)], column[32 / sizeof(T)];
   for (int half = 0; half < 2; ++half)
-    read_operand<T, Transposed>(left, thread / 32 * 16 + thread % 32 / 4 + 8 * half, rows[half]);
-  for (int index = 0; index < Columns / 4; ++index) {
-    read_operand<T, Transposed>(right, index / 2 * 8 + thread % 4 * 2 + index % 2, column);
+    read_operand<T, Transposed>(a, thread / 32 * 16 + thread % 32 / 4 + 8 * half, rows[half]);
+  for (int index = 0; index < N / 4; ++index) {
+    read_operand<T, Transposed>(b, index / 2 * 8 + thread % 4 * 2 + index % 2, column);
     for (int half = 0; half < 2; ++half) {
       for (size_t depth = 0; depth < 32 / sizeof(T); ++depth)
         sums[index / 2 * 4 + 2 * half + index % 2] += rows[half][depth] * column[depth];

@@ -1,0 +1,94 @@
+// Split-K for the weight's gradient: a block sums one tile over one slice of an offset's pair list.
+//
+// A list with s slices is dealt out in turns of 32 pairs, and slice i gets turns i, i + s, i + 2s and so on. Lists are
+// sorted by row, so all blocks then move down the rows together, and find each other's rows in the L2 cache.
+#pragma once
+
+#include "sparse_conv/kernels.cuh"
+
+namespace fatops::detail::convolution {
+
+class PairSlice {
+  static constexpr int kTurn = tuning::kPairsPerTurn;
+
+ public:
+  PairSlice() = default;
+
+  // Slice `index` of the `count` that the list of `offset` has.
+  __device__ __forceinline__ PairSlice(const WeightProblem& problem, int offset, int index, int count)
+      : first_(int64_t{offset} * problem.capacity + int64_t{index} * kTurn),
+        remaining_(problem.count(offset) - index * kTurn),
+        period_(count * kTurn),
+        length_(ceil_div(remaining_, period_) * kTurn) {}
+
+  // In whole turns.
+  __device__ __forceinline__ int length() const { return length_; }
+
+  // The (input row, output row) at `position` of this slice, or two negative numbers.
+  __device__ __forceinline__ int2 pair_at(const WeightProblem& problem, int position) const {
+    const int64_t at = int64_t{position / kTurn} * period_ + position % kTurn;
+    return at < remaining_ ? make_int2(__ldg(problem.inputs + first_ + at), __ldg(problem.outputs + first_ + at))
+                           : make_int2(-1, -1);
+  }
+
+  static __device__ __forceinline__ bool is_inside(const WeightProblem& problem, int2 pair) {
+    return within(pair.x, problem.feature_rows) && within(pair.y, problem.grad_rows);
+  }
+
+  // For the whole block. Fetches a batch of (input row, output row) ahead of the gathers, so that they need not wait.
+  template <int Threads, int Batch>
+  __device__ __forceinline__ void load_pairs(const WeightProblem& problem, int first, int2 (&pairs)[Batch]) const {
+    __syncthreads();
+#pragma unroll
+    for (int position = block_thread(); position < Batch; position += Threads) {
+      const int2 pair = pair_at(problem, first + position);
+      pairs[position] = is_inside(problem, pair) ? pair : make_int2(-1, -1);
+    }
+    __syncthreads();
+  }
+
+ private:
+  int64_t first_ = 0;
+  int remaining_ = 0;  // Of the list, from `first_`.
+  int period_ = 0;
+  int length_ = 0;
+};
+
+// What one block sums.
+struct WeightTile {
+  int slot;  // Of its partial sums: the slice's number among those of all the lists.
+  int first_row;
+  int first_column;
+  PairSlice slice;  // Empty for a block beyond the last slice.
+
+  // For the whole warp.
+  __device__ __forceinline__ WeightTile(const WeightProblem& problem, const PairSlices& slices, int tile_m,
+                                        int tile_n) {
+    const unsigned tiles_n = ceil_div(problem.out_channels, tile_n);
+    const unsigned tiles = ceil_div(problem.in_channels, tile_m) * tiles_n;
+    slot = static_cast<int>(blockIdx.x / tiles);
+    first_row = static_cast<int>(blockIdx.x % tiles / tiles_n * tile_m);
+    first_column = static_cast<int>(blockIdx.x % tiles_n * tile_n);
+    if (!slices.starts_are_ready) pdl_wait();
+    pdl_launch_dependents();
+    // The offset is the last whose first slice is not after this one. A warp searches 32 ways at a time.
+    int offset = 0, start = 0, step = 1;
+    while (step * kWarpSize <= problem.volume) step *= kWarpSize;
+    for (; step > 0; step /= kWarpSize) {
+      const int probe = offset + warp_lane() * step;
+      const int own = probe <= problem.volume ? __ldcg(slices.starts + probe) : INT32_MAX;
+      const int lane = __popc(__ballot_sync(kWholeWarp, own <= slot)) - 1;
+      offset += lane * step;
+      start = __shfl_sync(kWholeWarp, own, lane);
+    }
+    if (offset < problem.volume) slice = {problem, offset, slot - start, __ldcg(slices.starts + offset + 1) - start};
+  }
+
+  // The partial sums of one input channel.
+  template <typename Real>
+  __device__ __forceinline__ Real* partials(const WeightProblem& problem, const PairSlices& slices, int row) const {
+    return static_cast<Real*>(slices.partials) + (int64_t{slot} * problem.in_channels + row) * problem.out_channels;
+  }
+};
+
+}  // namespace fatops::detail::convolution

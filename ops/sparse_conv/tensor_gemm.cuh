@@ -1,0 +1,283 @@
+// A block's M x N tile of a GEMM on the tensor cores of sm_80 and later, with a multistage mainloop.
+//
+// A stage is lines of 128 bytes, whose 16-byte chunks are swizzled so that eight lines of one chunk cover all banks.
+// A's lines come first, then B's. In a K-major stage a line is a row of A or a column of B. In an MN-major one a line
+// is one step of K, and each 128 bytes of M or N make a panel of such lines.
+//
+// Accumulators are 16 x 8 fragments, as the PTX manual's "Matrix Fragments for mma.m16n8k16" and wgmma both lay them
+// out. With g = lane / 4 and t = lane % 4, a lane's four floats of a fragment are
+//
+//                 column 2t   column 2t + 1
+//     row g          [0]           [1]
+//     row g + 8      [2]           [3]
+//
+// and fragment (i, j) of a warp's part of the tile starts at accumulator 4 (i kFragmentsN + j).
+#pragma once
+
+#include "core/cuda/packs.cuh"
+#include "core/cuda/warpgroup_ptx.cuh"
+#include "sparse_conv/plan.h"
+
+namespace fatops::detail::convolution {
+
+constexpr int kTensorThreads = 256;
+constexpr int kTensorWarps = kTensorThreads / kWarpSize;
+constexpr int kLineChunks = kLineBytes / kChunkBytes;
+constexpr int kLinesAtOnce = kTensorThreads / kLineChunks;
+
+enum class Major : uint8_t { k, mn };  // The contiguous axis of both operands.
+
+// The arithmetic on fp32 operands. Split operands keep an error near 1e-6 with one more product: see `mma_fragment`.
+struct Tf32 {};
+struct SplitTf32 {};
+
+template <typename Arithmetic>
+using Element = std::conditional_t<std::is_empty_v<Arithmetic>, float, Arithmetic>;
+
+// Calls `body(Tag<the arithmetic>{})` for any `math` but the portable one.
+template <typename Body>
+void with_arithmetic(Math math, const Body& body) {
+  if (math == Math::f16) return body(Tag<Half>{});
+  if (math == Math::bf16) return body(Tag<BFloat16>{});
+  if (math == Math::tf32) return body(Tag<Tf32>{});
+  body(Tag<SplitTf32>{});
+}
+
+__device__ __forceinline__ float tf32_part(uint32_t bits) { return __uint_as_float(bits & 0xffffe000U); }
+__device__ __forceinline__ float low_part(uint32_t bits) { return __uint_as_float(bits) - tf32_part(bits); }
+
+__device__ __forceinline__ uint32_t bf16_pair(float first, float second) {
+  return bit_cast<uint32_t>(narrow_pack<BFloat16>({first, second}));
+}
+
+// Adds 32 bytes of K to one fragment, with the operands as `mma_16x8x16` or `mma_tf32_16x8x8` takes them.
+template <typename Arithmetic>
+__device__ __forceinline__ void mma_fragment(float* fragment, const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+  auto& to = *reinterpret_cast<float (*)[4]>(fragment);
+  if constexpr (sizeof(Element<Arithmetic>) == 2) {
+    ptx::mma_16x8x16<Arithmetic>(to, a, b);
+  } else if constexpr (std::is_same_v<Arithmetic, Tf32>) {
+    ptx::mma_tf32_16x8x8(to, a, b);
+  } else {
+    // What TF32 leaves out is low(a) high(b) + a low(b). It is so small that bf16 serves, whose instruction has twice
+    // the K and so takes both terms at once.
+    uint32_t a_pairs[4], b_pairs[2];
+#pragma unroll
+    for (int index = 0; index < 4; ++index) {
+      a_pairs[index] = bf16_pair(low_part(a[index]), __uint_as_float(a[index]));
+      if (index < 2) b_pairs[index] = bf16_pair(tf32_part(b[index]), low_part(b[index]));
+    }
+    // Tensor cores round their sums toward zero, which over a long sum would cost more than fp32's accuracy.
+    float product[4] = {};
+    ptx::mma_16x8x16<BFloat16>(product, a_pairs, b_pairs);
+    ptx::mma_tf32_16x8x8(product, a, b);
+#pragma unroll
+    for (int index = 0; index < 4; ++index) to[index] += product[index];
+  }
+}
+
+template <typename Arithmetic, int M, int N, Major Layout>
+struct StageLayout {
+  using T = Element<Arithmetic>;
+  static constexpr int kTileK = kLineBytes / sizeof(T);
+  static constexpr int kSteps = 4;  // Each instruction takes 32 bytes of K.
+  static constexpr int kStageBytes = (M + N) * kLineBytes;
+  static_assert(kStageBytes % kStageAlignment == 0, "every stage starts a period of the swizzle");
+  static_assert(Layout == Major::k || (M % kTileK == 0 && N % kTileK == 0), "an MN-major stage is whole panels");
+
+  static __device__ __forceinline__ int chunk_at(int line, int chunk) {
+    return line * kLineBytes + (chunk ^ (line & 7)) * kChunkBytes;
+  }
+
+  // In an MN-major stage. `mn` counts A's rows and then B's columns.
+  static __device__ __forceinline__ int element_at(int k, int mn) {
+    return chunk_at(mn / kTileK * kTileK + k, mn % kTileK / kPerVector<T>) + mn % kPerVector<T> * int{sizeof(T)};
+  }
+};
+
+// With `mma.sync`: each warp loads fragments of its own part of the tile.
+template <typename Arithmetic, int M, int N, Major Layout>
+class WarpMma : public StageLayout<Arithmetic, M, N, Layout> {
+  using S = StageLayout<Arithmetic, M, N, Layout>;
+  static constexpr int kWarpsN = N == 32 ? 1 : 2;
+
+ public:
+  using typename S::T;
+  static constexpr int kFragmentsM = M / 16 / (kTensorWarps / kWarpsN);
+  static constexpr int kFragmentsN = N / 8 / kWarpsN;
+  static constexpr int kRowsTogether = 16 * kFragmentsM;  // They take a stage, or skip it, as one.
+  static constexpr bool kIsAsynchronous = false;
+
+  float accumulators[kFragmentsM * kFragmentsN * 4] = {};
+
+  static __device__ __forceinline__ int first_row() { return block_warp() / kWarpsN * 16 * kFragmentsM; }
+  static __device__ __forceinline__ int first_column() { return block_warp() % kWarpsN * 8 * kFragmentsN; }
+
+  static __device__ __forceinline__ void fence_loads() {}
+  __device__ __forceinline__ void issue(const char* /*stage*/) {}
+
+  __device__ __forceinline__ void complete(const char* stage) {
+#pragma unroll(std::is_same_v<Arithmetic, SplitTf32> ? 1 : S::kSteps)
+    for (int step = 0; step < S::kSteps; ++step) {
+      uint32_t a[kFragmentsM][4];
+#pragma unroll
+      for (int i = 0; i < kFragmentsM; ++i) load_a(stage, step, first_row() + 16 * i, a[i]);
+#pragma unroll
+      for (int j = 0; j < kFragmentsN; j += 2) {
+        uint32_t b[4];
+        load_b(stage, step, M + first_column() + 8 * j, b);
+#pragma unroll
+        for (int index = 0; index < 2 * kFragmentsM; ++index) {
+          const int i = index % kFragmentsM, second = index / kFragmentsM;
+          mma_fragment<Arithmetic>(accumulators + (i * kFragmentsN + j + second) * 4, a[i],
+                                   {b[2 * second], b[2 * second + 1]});
+        }
+      }
+    }
+  }
+
+ private:
+  // `ldmatrix` cannot transpose fp32, which is read word by word. Both operands take K in the order 0, 2, 4, 6, 1, 3,
+  // 5, 7, which avoids bank conflicts and leaves the sum as it is.
+  static __device__ __forceinline__ uint32_t word(const char* stage, int step, int odd, int first) {
+    return *reinterpret_cast<const uint32_t*>(
+        stage + S::element_at(8 * step + warp_lane() % 4 * 2 + odd, first + warp_lane() / 4));
+  }
+
+  // Each eight lanes point `ldmatrix` to one quarter: upper rows, lower rows, and both again for the second half of K.
+  static __device__ __forceinline__ void load_a(const char* stage, int step, int row, uint32_t (&a)[4]) {
+    const int lane = warp_lane();
+    if constexpr (Layout == Major::k) {
+      ptx::load_matrices(a, stage + S::chunk_at(row + lane % 16, 2 * step + lane / 16));
+    } else if constexpr (sizeof(T) == 2) {
+      ptx::load_matrices_transposed(
+          a, stage + S::element_at(16 * step + lane % 8 + lane / 16 * 8, row + lane / 8 % 2 * 8));
+    } else {
+#pragma unroll
+      for (int index = 0; index < 4; ++index) a[index] = word(stage, step, index / 2, row + index % 2 * 8);
+    }
+  }
+
+  // Two fragments. The quarters are the two halves of K for eight columns, and then for the next eight.
+  static __device__ __forceinline__ void load_b(const char* stage, int step, int column, uint32_t (&b)[4]) {
+    const int lane = warp_lane();
+    if constexpr (Layout == Major::k) {
+      ptx::load_matrices(b, stage + S::chunk_at(column + lane % 8 + lane / 16 * 8, 2 * step + lane / 8 % 2));
+    } else if constexpr (sizeof(T) == 2) {
+      ptx::load_matrices_transposed(b, stage + S::element_at(16 * step + lane % 16, column + lane / 16 * 8));
+    } else {
+#pragma unroll
+      for (int index = 0; index < 4; ++index) b[index] = word(stage, step, index % 2, column + index / 2 * 8);
+    }
+  }
+};
+
+// With `wgmma`: two warpgroups of 64 rows each, whose products run while the warps load the next stage.
+template <typename Arithmetic, int M, int N, Major Layout>
+class WarpgroupMma : public StageLayout<Arithmetic, M, N, Layout> {
+  using S = StageLayout<Arithmetic, M, N, Layout>;
+  static constexpr int kInstructionN = lesser(N, 128);
+  static_assert(M == 16 * kTensorWarps);
+
+ public:
+  static constexpr int kFragmentsM = 1;
+  static constexpr int kFragmentsN = N / 8;
+  static constexpr int kRowsTogether = 64;
+  static constexpr bool kIsAsynchronous = true;
+
+  float accumulators[kFragmentsN * 4] = {};
+
+  static __device__ __forceinline__ int first_row() { return 16 * block_warp(); }
+  static __device__ __forceinline__ int first_column() { return 0; }
+
+  static __device__ __forceinline__ void fence_loads() { ptx::fence_proxy_async(); }
+
+  __device__ __forceinline__ void issue(const char* stage) {
+    const uint64_t start = descriptor(ptx::shared_address(stage));
+    // The shuffle shows the compiler that the whole warp has one descriptor.
+    const int first = __shfl_sync(kWholeWarp, first_row() / kRowsTogether * kRowsTogether, 0);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < S::kSteps; ++step) {
+      const int k_bytes = step * (Layout == Major::mn ? 16 * kLineBytes : 32);
+#pragma unroll
+      for (int column = 0; column < N; column += kInstructionN) {
+        ptx::wgmma<Element<Arithmetic>, kInstructionN, Layout == Major::mn>(
+            accumulators + column / 2, advanced(start, k_bytes + first * kLineBytes),
+            advanced(start, k_bytes + (M + column) * kLineBytes));
+      }
+    }
+    ptx::wgmma_commit();
+  }
+
+  __device__ __forceinline__ void complete(const char* /*stage*/) { ptx::wgmma_wait(accumulators); }
+
+ private:
+  // The PTX manual's "Matrix Descriptor Format": the address at bit 0, the leading offset at bit 16 and the stride
+  // offset at bit 32, all in chunks, and the swizzle at bit 62.
+  static __device__ __forceinline__ uint64_t descriptor(uint32_t address) {
+    constexpr uint64_t kToNextPanel = Layout == Major::mn ? S::kTileK * kLineBytes : kChunkBytes;
+    constexpr uint64_t kToNextEightLines = uint64_t{8} * kLineBytes;
+    constexpr uint64_t kSwizzle128 = 1;
+    return (address & 0x3ffff) >> 4 | kToNextPanel >> 4 << 16 | kToNextEightLines >> 4 << 32 | kSwizzle128 << 62;
+  }
+
+  static __device__ __forceinline__ uint64_t advanced(uint64_t descriptor, uint32_t bytes) {
+    return descriptor >> 32 << 32 | (static_cast<uint32_t>(descriptor) + bytes / kChunkBytes);
+  }
+};
+
+// `wgmma` cannot split its operands, nor transpose TF32.
+template <typename Arithmetic, Major Layout>
+constexpr bool kSuitsWgmma =
+    sizeof(Element<Arithmetic>) == 2 || (std::is_same_v<Arithmetic, Tf32> && Layout == Major::k);
+
+template <typename Arithmetic, int M, int N, Major Layout>
+using TileMma = std::conditional_t<ptx::kHasWgmma && kSuitsWgmma<Arithmetic, Layout> && M == 128,
+                                   WarpgroupMma<Arithmetic, M, N, Layout>, WarpMma<Arithmetic, M, N, Layout>>;
+
+// The other images compile an empty kernel, which no plan chooses.
+template <int N>
+constexpr bool kInThisImage = FATOPS_ARCH >= kTensorArch && (N <= 128 || ptx::kHasWgmma);
+
+// A ring of 2 to 4 stages that `cp.async` fills. The plan says how many fit the card.
+template <typename Mma>
+struct Mainloop {
+  int stages;
+
+  // What the kernel keeps in shared memory after the stages.
+  template <typename Table>
+  __device__ __forceinline__ Table& table() const {
+    return *reinterpret_cast<Table*>(stage(stages));
+  }
+
+  // Adds `steps` stages to the accumulators. `load(stage)` starts the copies for each in turn, and returns whether this
+  // warp's rows have anything in it. A barrier must come between one run and the next.
+  template <typename Load>
+  __device__ __forceinline__ void run(Mma& mma, int steps, Load&& load) const {
+    unsigned wanted = 0;  // A bit for each stage.
+#pragma unroll 1
+    for (int step = 1 - stages, loading = 0; step < steps; ++step) {
+      const int ready = loading + 1 == stages ? 0 : loading + 1;
+      const bool multiplies = step >= 0 && (wanted >> ready & 1) != 0;
+      if (step >= 0) {
+        stages == 4 ? ptx::wait_for_copies<2>() : stages == 3 ? ptx::wait_for_copies<1>() : ptx::wait_for_copies<0>();
+        mma.fence_loads();
+        __syncthreads();
+      }
+      if (multiplies) mma.issue(stage(ready));
+      if (step + stages - 1 < steps) wanted = (wanted & ~(1U << loading)) | (load(stage(loading)) ? 1U << loading : 0);
+      ptx::commit_copies();
+      if (multiplies || Mma::kIsAsynchronous) mma.complete(stage(ready));
+      loading = ready;
+    }
+  }
+
+ private:
+  static __device__ __forceinline__ char* stage(int index) {
+    char* memory = dynamic_shared<char>();
+    return memory + (-ptx::shared_address(memory) & (kStageAlignment - 1)) + index * Mma::kStageBytes;
+  }
+};
+
+}  // namespace fatops::detail::convolution
