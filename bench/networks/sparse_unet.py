@@ -2,19 +2,23 @@
 
     fatops run bench/networks/sparse_unet.py FILE[:VOXEL[:COPIES]] ...
 
-Under plain `python` it times the original, if that is installed.
+Each copy of a cloud is turned about the z axis by its own angle, since equal copies are easier than a real batch.
+PyTorch's settings are left at their defaults. Under plain `python` it times the original, if that is installed.
 """
 
 from __future__ import annotations
 
 import argparse
+import math
 from typing import Any
 
 import MinkowskiEngine as ME
+import numpy as np
 import torch
 from MinkowskiEngine.modules.resnet_block import BasicBlock
 from torch import nn
 
+from fatops import datasets
 from fatops.bench import clouds, timing
 
 STEM_WIDTH = 32
@@ -65,6 +69,21 @@ class UNet(nn.Module):
         return self.head(x).F
 
 
+def turned_copies(option: str) -> tuple[str, np.ndarray]:
+    """The name and the coordinates of the batch that "FILE[:VOXEL[:COPIES]]" asks for."""
+    cloud = clouds.user_cloud(option)
+    assert cloud.coordinates is not None
+    path, *sizes = clouds.split_option(option)
+    copies, voxel = cloud.coordinates[-1, 0] + 1, float(sizes[0]) if sizes else clouds.DEFAULT_VOXEL
+    points, items = datasets.read_points(path), []
+    for copy in range(copies):
+        # A quarter turn would only rename the axes.
+        angle = math.pi / 2 * copy / copies
+        turn = np.array([[math.cos(angle), math.sin(angle), 0], [-math.sin(angle), math.cos(angle), 0], [0, 0, 1]])
+        items.append(ME.utils.sparse_quantize(points @ turn.astype(points.dtype), quantization_size=voxel))
+    return cloud.name, ME.utils.batched_coordinates(items).numpy()
+
+
 def cost(network: UNet, coordinates: torch.Tensor, half: bool, training: bool) -> str:
     device = coordinates.device
     features = torch.randn(len(coordinates), 3, device=device)
@@ -91,18 +110,17 @@ def main() -> None:
     parser.add_argument("clouds", nargs="+", metavar="FILE[:VOXEL[:COPIES]]")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        given = [clouds.user_cloud(text) for text in parser.parse_args().clouds]
+        given = [turned_copies(text) for text in parser.parse_args().clouds]
     except ValueError as error:
         parser.error(str(error))
     network = UNet(3, 20).to(device)
     print(f"{sum(weight.numel() for weight in network.parameters()) / 1e6:.1f} million weights on {device}")
-    for cloud in given:
-        coordinates = torch.as_tensor(cloud.coordinates, device=device)
+    for name, cells in given:
+        coordinates = torch.as_tensor(cells, device=device)
         for half in (False, True) if device.type == "cuda" else (False,):
-            with timing.autograd_on_this_thread():
-                inference, step = (cost(network, coordinates, half, training) for training in (False, True))
+            inference, step = (cost(network, coordinates, half, training) for training in (False, True))
             precision = "fp16 autocast" if half else "fp32"
-            print(f"{cloud.name}, {len(coordinates)} voxels, {precision}: inference {inference}; with backward {step}")
+            print(f"{name}, {len(coordinates)} voxels, {precision}: inference {inference}; with backward {step}")
 
 
 if __name__ == "__main__":

@@ -35,6 +35,16 @@ def test_the_sparse_unet_has_the_weights_of_minkunet34c(output_of, tmp_path):
     assert re.search(r"cloud, 10 voxels, fp32: inference [\d.]+ ms.*with backward [\d.]+ ms", output)
 
 
+def test_each_copy_of_a_cloud_is_turned(tmp_path):
+    np.save(tmp_path / "line.npy", np.array([[10.5, 0.5, 0.5], [20.5, 0.5, 1.5]]))
+    dropin.enable()
+    try:
+        name, cells = runpy.run_path(str(NETWORKS / "sparse_unet.py"))["turned_copies"](f"{tmp_path / 'line.npy'}:1:2")
+    finally:
+        dropin.disable()
+    assert (name, cells.tolist()) == ("line_x2", [[0, 10, 0, 0], [0, 20, 0, 1], [1, 7, 7, 0], [1, 14, 14, 1]])
+
+
 def test_a_detector_is_timed_before_and_after_the_patch(output_of, monkeypatch):
     pytest.importorskip("transformers", minversion="5")
     microseconds = iter([4000, 9000, 3000, 7000])
