@@ -185,7 +185,7 @@ void launch_phases(const Pass& problem, Call& call, bool reduces, bool writes_ro
     // With no channel, one block still counts the batch.
     slabs.tiles = greater(ceil_div(problem.channels, kTile), 1);
     slabs.row_threads = 1 << log2_ceil(lesser(problem.channels, kTile) / (is_whole ? kPerVector<T> : 1));
-    const int blocks = call.gpu().multiprocessors * (reduces ? tuning::kSumBlocksPerSm : tuning::kWriteBlocksPerSm);
+    const int blocks = call.gpu().multiprocessors * tuning::kBlocksPerSm;
     const int64_t most = lesser<int64_t>(blocks / slabs.tiles, ceil_div(problem.rows, tuning::kMinSlabRows));
     slabs.count =
         reduces && problem.rows <= tuning::kMaxRowsForOneLaunch ? 1 : static_cast<int>(greater<int64_t>(most, 1));

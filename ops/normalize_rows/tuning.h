@@ -6,8 +6,7 @@ namespace fatops::detail::normalization::tuning {
 constexpr int kThreads = 512;
 constexpr int kForwardRowsInFlight = 4;
 constexpr int kBackwardRowsInFlight = 4;
-constexpr int kSumBlocksPerSm = 1;
-constexpr int kWriteBlocksPerSm = 2;
+constexpr int kBlocksPerSm = 1;
 constexpr int kMinSlabRows = 256;
 constexpr int kMaxRowsForOneLaunch = 1024;
 

@@ -14,7 +14,6 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from fatops import sparse
-from fatops._backends.tensors import TORCH
 from fatops.sparse import _deferred
 
 pytestmark = pytest.mark.usefixtures("poisoned")
@@ -25,19 +24,6 @@ on_gpu = pytest.mark.parametrize("device", ["cuda"], indirect=True)
 @pytest.fixture(autouse=True)
 def _even_small_outputs_wait(monkeypatch):
     monkeypatch.setattr(_deferred, "_MIN_ELEMENTS_IN_EVALUATION", 0)
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """The names of the norm's native calls."""
-    names, run = [], TORCH.run
-
-    def noted(op, arguments):
-        names.extend([op.name] if "norm" in op.name else [])
-        return run(op, arguments)
-
-    monkeypatch.setattr(TORCH, "run", noted, raising=False)
-    return names
 
 
 class Scene:
@@ -258,16 +244,17 @@ def test_joining_changes_no_bit(device, dtype, slope):
 
 
 @needs_recent
-def test_three_layers_are_one_pass_and_one_node(device, calls):
+def test_three_layers_are_one_pass_and_one_node(device, launches):
     s = Scene(False, device)
+    launches.clear()
     result = block(s)[0].features
     result.sum().backward()
-    assert calls == ["batch_norm_rows", "batch_norm_rows_output", "batch_norm_rows_backward"]
+    assert launches == ["batch_norm_rows", "batch_norm_rows_output", "batch_norm_rows_backward"]
     assert result.grad_fn.name() == "fatops_batch_norm_rowsBackward"
     s.read(s.norm(s.fresh()))
-    calls.clear()
+    launches.clear()
     s.read(s.norm(s.fresh()))
-    assert calls == ["batch_norm_rows"]
+    assert launches == ["batch_norm_rows"]
 
 
 def test_non_finite_values_stay_in_their_channels(device):
@@ -335,7 +322,7 @@ def plain_block(block, x):
 
 @pytest.mark.parametrize("mode", ["training", "frozen", "inference", "autocast"])
 @pytest.mark.parametrize("inputs", [4, 8])
-def test_the_drop_ins_block_needs_one_call_for_each_norm(ME, device, calls, mode, inputs):
+def test_the_drop_ins_block_needs_one_call_for_each_norm(ME, device, launches, mode, inputs):
     shortcut = None if inputs == 8 else ME.MinkowskiConvolution(inputs, 8, 1, dimension=2)
     model = ME.modules.resnet_block.BasicBlock(inputs, 8, downsample=shortcut, dimension=2).to(device)
     twin = copy.deepcopy(model.train(mode in ("training", "autocast")))
@@ -344,7 +331,7 @@ def test_the_drop_ins_block_needs_one_call_for_each_norm(ME, device, calls, mode
     autocast = torch.autocast(device, torch.bfloat16) if mode == "autocast" else contextlib.nullcontext()
     with torch.set_grad_enabled(mode != "inference"), autocast:
         got, expected = model(x).F, plain_block(twin, x).F
-    assert len(calls) == 2
+    assert sum("norm" in name for name in launches) == 2
     tolerance = 0.03 if mode == "autocast" else 1e-4
     assert got.dtype == (torch.bfloat16 if mode == "autocast" else torch.float32)
     assert_close((got, model.state_dict()), (expected.to(got), twin.state_dict()), rtol=tolerance, atol=tolerance)

@@ -1,8 +1,10 @@
-"""Batch normalisation of feature rows: (features, running_mean, running_var, weight, bias, eps)."""
+"""Batch normalisation of feature rows. `fatops.sparse` calls these for plain tensors, and otherwise PyTorch's own."""
 
 from __future__ import annotations
 
-from fatops._backends.description import like
 from fatops._backends.operator import Operator
 
-FORWARD = Operator("normalize_rows", lambda features, *others: [like(features)])
+KNOWN = Operator("normalize_rows")
+BATCH = Operator("batch_norm_rows")
+OUTPUT = Operator("batch_norm_rows_output")
+BACKWARD = Operator("batch_norm_rows_backward")

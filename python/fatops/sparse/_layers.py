@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import nn
 
 from fatops._arguments import as_int
 from fatops.sparse import functional
-from fatops.sparse._inner import activated, normalized
+from fatops.sparse._batch_norm import NormCall
+from fatops.sparse._deferred import Deferred
+from fatops.sparse._inner import LINEAR, RELU, Activation, activation_of, is_unobserved
 from fatops.sparse._links import expect_reduction
 from fatops.sparse._synchronized import SynchronizedNorm
 from fatops.sparse._tensor import Rows, Self, SparseTensor, expect_kind
@@ -172,7 +174,22 @@ class Pointwise(nn.Module):
 
     def forward(self, x: Self) -> Self:
         expect_kind("the input", x, Rows)
-        return x.on(activated(self.module, x.features), x.key)
+        module = self.module
+        activation = activation_of(module)
+        return x.on(module(x.features), x.key) if activation is None else activate(x, activation, module.inplace)
+
+
+def activate(x: Self, activation: Activation, in_place: bool) -> Self:
+    """A ReLU or a leaky one. It joins a norm that is waiting for it."""
+    joined = None if x._deferred is None else x._join_activation(activation, in_place)
+    if joined is not None:
+        return joined
+    features = x._edit() if in_place else x._read()
+    if activation is RELU:
+        features = features.relu_() if in_place else features.relu()
+    else:
+        features = nn.functional.leaky_relu(features, activation[1], in_place)
+    return x._alias() if in_place else x._sealed(features, x.key)
 
 
 class Linear(nn.Module):
@@ -183,7 +200,9 @@ class Linear(nn.Module):
     def forward(self, x: Self) -> Self:
         expect_kind("the input", x, Rows)
         linear = self.linear
-        expect_channels(x, getattr(linear, "in_features", x.features.shape[1]))
+        expect_channels(x, getattr(linear, "in_features", x.shape[1]))
+        if type(linear) is nn.Linear and is_unobserved(linear):
+            return x._sealed(linear.forward(x._read()), x.key)
         return x.on(linear(x.features), x.key)
 
 
@@ -210,10 +229,43 @@ class BatchNorm(nn.Module):
 
     def forward(self, x: Self) -> Self:
         expect_kind("the input", x, Rows)
-        norm = self.bn
-        # Projects put other modules in its place.
-        expect_channels(x, getattr(norm, "num_features", None) or x.features.shape[1])
-        return x.on(normalized(norm, x.features), x.key)
+        norm, features = self.bn, x._read()
+        call = NormCall.of(norm, features)
+        if call is None:
+            # Projects put other modules in its place.
+            expect_channels(x, getattr(norm, "num_features", None) or features.shape[1])
+            return x.on(norm(x.features), x.key)
+        deferred = Deferred.start(norm, call, features, x._seal)
+        if deferred is None:
+            return x._sealed(call.output(features, None, LINEAR), x.key)
+        result = x._sealed(features, x.key)
+        result._defer(deferred)
+        return result
+
+
+def normalize_and_activate(norm: Any, x: Any, pointwise: Any, shortcut: Callable[[], Any] | None = None) -> Any:
+    """`y = norm(x); y += shortcut(); return pointwise(y)`, for a block that knows its layers: one call of a kernel."""
+    call = activation = None
+    if (
+        isinstance(x, Rows)
+        and type(norm).forward is BatchNorm.forward
+        and type(pointwise).forward is Pointwise.forward
+        and is_unobserved(norm)
+        and is_unobserved(pointwise)
+    ):
+        activation = activation_of(pointwise._modules.get("module"))
+        call = activation and NormCall.of(norm._modules.get("bn"), x._read())
+    if not call or not activation:
+        y = norm(x)
+        if shortcut is not None:
+            y += shortcut()
+        return pointwise(y)
+    residual = None if shortcut is None else shortcut()
+    if residual is None or x._is_like(residual):
+        return x._sealed(call.output(x._read(), None if residual is None else residual._read(), activation), x.key)
+    y = x._sealed(call.output(x._read(), None, LINEAR), x.key)
+    y += residual
+    return pointwise(y)
 
 
 class InstanceNorm(nn.Module):

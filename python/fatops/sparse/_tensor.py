@@ -7,9 +7,12 @@ from typing import Any, Callable, ClassVar, TypeVar
 
 import torch
 
-from fatops._cached.with_torch import is_compiling, refuse_tracers
+from fatops._backends.tracing import are_plain
+from fatops._cached.with_torch import CachedTensors, is_compiling, refuse_tracers
 from fatops.sparse._checks import expect_tensor
+from fatops.sparse._deferred import Deferred, Seal, current_modes
 from fatops.sparse._dense import to_dense
+from fatops.sparse._inner import LINEAR, Activation
 from fatops.sparse._links import RowLinks, expect_reduction
 from fatops.sparse._manager import CoordinateManager, MapKey
 
@@ -68,7 +71,7 @@ def _binary(function: Callable[..., torch.Tensor], neutral: int) -> Callable[...
         if not isinstance(other, Rows):
             return self.with_features(function(self.features, other))
         if self.key == other.key and self.manager is other.manager:
-            return self.on(function(self.features, other.features), self.key)
+            return self._sealed(function(self._read(), other._read()), self.key)
         if not isinstance(self, SparseTensor) or not isinstance(other, SparseTensor):
             expect_same_rows(self, other)
         expect_one_manager(self, other)
@@ -88,8 +91,8 @@ def _in_place(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:
     def method(self: Rows, other: Any) -> Any:
         if isinstance(other, Rows):
             expect_same_rows(self, other)
-            other = other.features
-        function(self.features, other)
+            other = other._read()
+        function(self._edit(), other)
         return self
 
     return method
@@ -102,33 +105,56 @@ class Rows:
     different keys meet on their union: a row that only `a` has keeps its value, and one that only `b` has is `0 op b`.
 
     Attributes:
-        features: [rows, C].
         manager, key: Where the coordinates are. Tensors with one key have one order of rows.
     """
 
-    features: torch.Tensor
     manager: CoordinateManager
     key: MapKey
     # The classes of results, so that a family of subclasses keeps to itself.
     sparse_type: ClassVar[type[SparseTensor]]
     field_type: ClassVar[type[TensorField]]
+    # While a norm is deferred the array is its input, which has the features' shape, dtype and device but not their
+    # values. _deferred.py gives the rules.
+    _array: torch.Tensor
+    _deferred: Deferred | None = None
+    _seal: Seal | None = None
+
+    @property
+    def features(self) -> torch.Tensor:
+        """[rows, C]."""
+        seal = self._seal
+        if seal is None:
+            return self._array
+        features = self._edit()
+        if self._deferred is None:
+            seal.is_intact, self._seal = False, None
+        return features
+
+    @features.setter
+    def features(self, features: torch.Tensor) -> None:
+        self._array, self._deferred, self._seal = features, None, None
 
     def on(self: Self, features: torch.Tensor, key: MapKey) -> Self:
         """A tensor of this kind and manager. It checks nothing, since layers call it for every result."""
         result: Any = object.__new__(self.sparse_type if isinstance(self, SparseTensor) else self.field_type)
-        result.features, result.manager, result.key = features, self.manager, key
+        result._array, result.manager, result.key = features, self.manager, key
         return result
 
     def with_features(self: Self, features: torch.Tensor) -> Self:
         """Other features on the same rows."""
-        expect_features(features, self.features.shape[0], self.features.device)
+        expect_features(features, self._array.shape[0], self._array.device)
         return self.on(features, self.key)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self)
+        state = {name: value for name, value in vars(self).items() if name not in ("_array", "_deferred", "_seal")}
+        return {**state, "features": self.features}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.features = vars(self).pop("features")
 
     def __len__(self) -> int:
-        return self.features.shape[0]
+        return self._array.shape[0]
 
     def __repr__(self) -> str:
         return (
@@ -151,15 +177,15 @@ class Rows:
 
     @property
     def shape(self) -> torch.Size:
-        return self.features.shape
+        return self._array.shape
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.features.dtype
+        return self._array.dtype
 
     @property
     def device(self) -> torch.device:
-        return self.features.device
+        return self._array.device
 
     def batch_rows(self) -> list[torch.Tensor]:
         """The rows of each batch item, ascending. An item with no row has an empty list."""
@@ -182,7 +208,94 @@ class Rows:
     def __neg__(self: Self) -> Self:
         return self.on(-self.features, self.key)
 
-    __add__ = _binary(operator.add, 0)
+    def __add__(self, other: Any) -> Any:
+        if isinstance(other, Rows):
+            norm, residual = (other, self) if self._deferred is None else (self, other)
+            if norm._deferred is not None and norm._is_like(residual):
+                result = self._sealed(norm._array, self.key)
+                result._defer(norm._deferred)
+                if result._join_residual(residual):
+                    return result
+        return self._add(other)
+
+    def __iadd__(self, other: Any) -> Any:
+        if self._deferred is not None and self._is_like(other) and self._join_residual(other):
+            return self
+        return self._add_in_place(other)
+
+    def _read(self) -> torch.Tensor:
+        """The features, for a layer that neither changes them nor lets anyone else have them."""
+        deferred = self._deferred
+        if deferred is None:
+            return self._array
+        if is_compiling():
+            features = deferred.traced_output(self._array)
+        else:
+            features = deferred.late_output(self._array)
+            if CachedTensors.is_capturing(features):
+                return features
+        self._array, self._deferred = features, None
+        return features
+
+    def _edit(self) -> torch.Tensor:
+        """The features, for a layer that changes them in place."""
+        seal = self._seal
+        if seal is not None and seal.readers:
+            for reader in [reference() for reference in seal.readers]:
+                if reader is not None:
+                    reader._read()
+            seal.readers = ()
+        return self._read()
+
+    def _sealed(self: Self, features: torch.Tensor, key: MapKey) -> Self:
+        """As `on`, for a new array that no one else holds."""
+        result = self.on(features, key)
+        result._seal = Seal()
+        return result
+
+    def _alias(self: Self) -> Self:
+        """The result of a layer that has worked in place."""
+        result = self.on(self._array, self.key)
+        result._seal = self._seal
+        return result
+
+    def _is_like(self, other: Any) -> bool:
+        """Whether `other` can be a residual in the kernel of a norm that writes this tensor."""
+        if not isinstance(other, Rows) or other.manager is not self.manager or other.key != self.key:
+            return False
+        own, array = self._array, other._array
+        return array.dtype is own.dtype and array.shape == own.shape and array.device == own.device and are_plain(array)
+
+    def _defer(self, deferred: Deferred) -> None:
+        self._deferred = deferred
+        deferred.seal.add_reader(self)
+
+    def _join_residual(self, other: Rows) -> bool:
+        deferred = self._deferred
+        if deferred is None or deferred.residual is not None or other is self:
+            return False
+        if deferred.modes != current_modes(self._array):
+            return False
+        residual, seal = other._read(), other._seal
+        if seal is not None and seal.is_intact:
+            self._deferred = deferred._replace(residual=residual)
+            seal.add_reader(self)
+        else:
+            self._array, self._deferred = deferred.call.output(self._array, residual, LINEAR), None
+        return True
+
+    def _join_activation(self: Self, activation: Activation, in_place: bool) -> Self | None:
+        deferred = self._deferred
+        if deferred is None or deferred.modes != current_modes(self._array):
+            return None
+        features = deferred.call.output(self._array, deferred.residual, activation)
+        if not in_place:
+            return self._sealed(features, self.key)
+        self._array, self._deferred = features, None
+        return self._alias()
+
+    _add = _binary(operator.add, 0)
+    _add_in_place = _in_place(operator.iadd)
     __sub__ = _binary(operator.sub, 0)
     __mul__ = _binary(operator.mul, 1)
     __truediv__ = _binary(operator.truediv, 1)
@@ -191,7 +304,6 @@ class Rows:
     __rsub__ = _reflected(operator.sub)
     __rmul__ = _reflected(operator.mul)
     __rtruediv__ = _reflected(operator.truediv)
-    __iadd__ = _in_place(operator.iadd)
     __isub__ = _in_place(operator.isub)
     __imul__ = _in_place(operator.imul)
     __itruediv__ = _in_place(operator.itruediv)

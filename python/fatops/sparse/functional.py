@@ -44,8 +44,8 @@ Target = Union[SparseTensor, MapKey, torch.Tensor, None]
 
 
 def expect_channels(x: Rows, channels: int) -> None:
-    if x.features.shape[1] != channels:
-        raise ValueError(f"the input must have the layer's {channels} channels, got {x.features.shape[1]}")
+    if x._array.shape[1] != channels:
+        raise ValueError(f"the input must have the layer's {channels} channels, got {x._array.shape[1]}")
 
 
 def _output_key(
@@ -98,28 +98,28 @@ def convolve(
     shape = weight.shape
     if len(shape) != 3:
         raise ValueError(f"weight must have shape [{window.volume}, C_in, C_out], got {list(shape)}")
-    features = x.features
+    features = x._read()
     if features.shape != (rows, shape[1]):
         expect_features(features, rows, x.manager.device)
         expect_channels(x, shape[1])
     if bias is not None:
         bias = per_channel("bias", bias, shape[2], features).reshape(-1)
-    return x.on(convolve_checked(TORCH, features, weight, bias, pairs), key)
+    return x._sealed(convolve_checked(TORCH, features, weight, bias, pairs), key)
 
 
 def _multiply_rows(x: Self, weight: torch.Tensor, bias: torch.Tensor | None, window: Window) -> Self:
     expect_kind("the input", x, Rows)
     x.manager.expect_dimension(window)
     expect_channels(x, weight.shape[0])
-    features = TORCH.autocast(x.features)
+    features = TORCH.autocast(x._read())
     if weight.dtype != features.dtype or weight.device != features.device:
         expect_floating(features)
         expect_parameter("weight", weight, features)
         weight = weight.to(features.dtype)
     if bias is None:
-        return x.on(features.mm(weight), x.key)
+        return x._sealed(features.mm(weight), x.key)
     bias = per_channel("bias", bias, weight.shape[1], features)
-    return x.on(torch.addmm(bias.to(features.dtype), features, weight), x.key)
+    return x._sealed(torch.addmm(bias.to(features.dtype), features, weight), x.key)
 
 
 def convolve_channelwise(
@@ -130,10 +130,10 @@ def convolve_channelwise(
     expect_tensor("weight", weight)
     expect_rank("weight", weight, 2, f"[{window.volume}, C]")
     expect_channels(x, weight.shape[1])
-    result = x.manager.window_links(x.key, key, window).gather(TORCH.autocast(x.features), "sum", weight)
+    result = x.manager.window_links(x.key, key, window).gather(TORCH.autocast(x._read()), "sum", weight)
     if bias is not None:
         result = result + per_channel("bias", bias, weight.shape[1], result).to(result.dtype)
-    return x.on(result, key)
+    return x._sealed(result, key)
 
 
 def pool(x: SparseTensor, window: Window, reduction: str = "max", onto: Target = None) -> SparseTensor:
@@ -143,8 +143,8 @@ def pool(x: SparseTensor, window: Window, reduction: str = "max", onto: Target =
     """
     key = _output_key(x, window, onto)
     if window.tiles:
-        return x.on(x.manager.cell_links(x.key, key).scatter(x.features, reduction), key)
-    return x.on(x.manager.window_links(x.key, key, window).gather(x.features, reduction), key)
+        return x._sealed(x.manager.cell_links(x.key, key).scatter(x._read(), reduction), key)
+    return x._sealed(x.manager.window_links(x.key, key, window).gather(x._read(), reduction), key)
 
 
 def unpool(x: SparseTensor, window: Window, expand: bool = False, onto: Target = None) -> SparseTensor:
@@ -217,7 +217,7 @@ def cat(first: Self, *others: Self) -> Self:
     expect_kind("each tensor", first, Rows)
     for x in others:
         expect_same_rows(first, x)
-    return first.on(torch.cat([first.features, *(x.features for x in others)], 1), first.key)
+    return first._sealed(torch.cat([first._read(), *(x._read() for x in others)], 1), first.key)
 
 
 def from_dense(dense: torch.Tensor, keep_zeros: bool = False) -> SparseTensor:

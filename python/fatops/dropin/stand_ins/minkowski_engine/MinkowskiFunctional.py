@@ -7,12 +7,14 @@ from typing import Any, Callable
 import torch
 from torch.nn import functional
 
+from fatops.sparse._inner import RELU
+from fatops.sparse._layers import activate
 from fatops.sparse._tensor import Rows, expect_kind
 
 from ._missing import refusal
 
 _ROWWISE = (
-    *("celu", "elu", "gelu", "glu", "leaky_relu", "prelu", "relu", "relu6", "rrelu", "selu", "silu", "threshold"),
+    *("celu", "elu", "gelu", "glu", "leaky_relu", "prelu", "relu6", "rrelu", "selu", "silu", "threshold"),
     *("hardshrink", "hardsigmoid", "hardswish", "hardtanh", "logsigmoid", "sigmoid", "tanh", "tanhshrink"),
     *("gumbel_softmax", "log_softmax", "softmax", "softmin", "softplus", "softshrink", "softsign"),
     *("alpha_dropout", "batch_norm", "dropout", "linear", "normalize"),
@@ -27,6 +29,11 @@ _LOSSES = (
 def _wrap_tensor(input: Rows, F: torch.Tensor) -> Rows:
     expect_kind("the input", input, Rows)
     return input.with_features(F)
+
+
+def relu(input: Rows, inplace: bool = False) -> Rows:
+    expect_kind("the input", input, Rows)
+    return activate(input, RELU, inplace)
 
 
 def _lift(name: str) -> Callable[..., Any]:

@@ -175,10 +175,10 @@ class Tensor(Rows):
         return self
 
     def size(self, *axis: int) -> Any:
-        return self.features.size(*axis)
+        return self._array.size(*axis)
 
     def get_device(self) -> int:
-        return self.features.get_device()
+        return self._array.get_device()
 
     def half(self: Self) -> Self:
         self.features = self.features.half()

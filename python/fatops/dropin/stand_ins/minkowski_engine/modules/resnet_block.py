@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from fatops.sparse._layers import normalize_and_activate
+
 from .. import MinkowskiNonlinearity
 from ..MinkowskiConvolution import MinkowskiConvolution
 from ..MinkowskiNormalization import MinkowskiBatchNorm
@@ -17,9 +19,18 @@ class _Residual(nn.Module):
     relu: nn.Module
     downsample: nn.Module | None
 
-    def _join(self, branch: Any, x: Any) -> Any:
-        branch += x if self.downsample is None else self.downsample(x)
-        return self.relu(branch)
+    def forward(self, x: Any) -> Any:
+        relu = self.relu
+        branch, norm = self._branch(x, relu)
+        return normalize_and_activate(norm, branch, relu, lambda: self._shortcut(x))
+
+    def _branch(self, x: Any, relu: nn.Module) -> tuple[Any, nn.Module]:
+        """The last convolution's result, and the norm that is to follow."""
+        raise NotImplementedError
+
+    def _shortcut(self, x: Any) -> Any:
+        downsample = self.downsample
+        return x if downsample is None else downsample(x)
 
 
 class BasicBlock(_Residual):
@@ -43,11 +54,8 @@ class BasicBlock(_Residual):
         self.relu = ReLU(inplace=True)
         self.downsample = downsample
 
-    def forward(self, x: Any) -> Any:
-        return self._join(self._branch(x), x)
-
-    def _branch(self, x: Any) -> Any:
-        return self.norm2(self.conv2(self.relu(self.norm1(self.conv1(x)))))
+    def _branch(self, x: Any, relu: nn.Module) -> tuple[Any, nn.Module]:
+        return self.conv2(normalize_and_activate(self.norm1, self.conv1(x), relu)), self.norm2
 
 
 class Bottleneck(_Residual):
@@ -73,9 +81,6 @@ class Bottleneck(_Residual):
         self.relu = ReLU(inplace=True)
         self.downsample = downsample
 
-    def forward(self, x: Any) -> Any:
-        return self._join(self._branch(x), x)
-
-    def _branch(self, x: Any) -> Any:
-        narrow = self.relu(self.norm1(self.conv1(x)))
-        return self.norm3(self.conv3(self.relu(self.norm2(self.conv2(narrow)))))
+    def _branch(self, x: Any, relu: nn.Module) -> tuple[Any, nn.Module]:
+        narrow = normalize_and_activate(self.norm1, self.conv1(x), relu)
+        return self.conv3(normalize_and_activate(self.norm2, self.conv2(narrow), relu)), self.norm3

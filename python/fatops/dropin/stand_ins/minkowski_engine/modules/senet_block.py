@@ -46,9 +46,11 @@ class _Excited:
         block.__init__(inplanes, planes, stride, dilation, downsample, dimension=D)
         self.se = SELayer(planes * self.expansion, reduction, D)
 
-    def _branch(self, x: Any) -> Any:
-        block: Any = super()
-        return self.se(block._branch(x))
+    def forward(self: Any, x: Any) -> Any:
+        branch, norm = self._branch(x, self.relu)
+        excited = self.se(norm(branch))
+        excited += self._shortcut(x)
+        return self.relu(excited)
 
 
 class SEBasicBlock(_Excited, BasicBlock):

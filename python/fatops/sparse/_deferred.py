@@ -1,0 +1,111 @@
+"""Batch norms whose output is written only when it is needed, so that a following sum and activation can join it.
+
+A model calls these as three layers, and must not be able to tell:
+
+- The norm's call does everything that involves the module at once: it measures the batch, updates the running
+  statistics and copies the parameters. Only the pass that writes the output waits.
+- That pass reads the input and the residual, so both must be sealed: results of layers that nothing outside this
+  package has been given. Asking for sealed features first writes every output that still waits on them.
+- A sum or an activation joins only in the modes of the norm's own call, and only on the default stream. Any other use
+  of the output writes it as the norm's call would have, and that module does not wait again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fatops._backends.tracing import is_watched
+from fatops._cached.with_torch import CachedTensors, raw_stream
+from fatops.sparse._batch_norm import NormCall
+from fatops.sparse._inner import LINEAR
+
+# In evaluation, waiting costs a launch to copy the parameters. That pays where the passes that it saves take longer.
+_MIN_ELEMENTS_IN_EVALUATION = 2**22
+_autograd: Any = torch._C._autograd
+_read_directly: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+class Seal:
+    """Shared by the sparse tensors that hold one array of features."""
+
+    is_intact = True
+    readers: tuple[weakref.ref[Any], ...] = ()
+    """The sparse tensors whose outputs may still be waiting to be computed from it."""
+
+    def add_reader(self, reader: Any) -> None:
+        self.readers = (*(known for known in self.readers if known() is not None), weakref.ref(reader))
+
+
+def _may_hook_saved_tensors() -> bool:
+    """As checkpointing does. It counts what is saved inside its function, so no saving may move across its edge."""
+    if hasattr(_autograd, "_top_saved_tensors_default_hooks"):
+        return _autograd._top_saved_tensors_default_hooks(True) is not None
+    if not hasattr(_autograd, "_saved_tensors_hooks_disable") or not _autograd._saved_tensors_hooks_is_enabled():
+        return True
+    try:
+        _autograd._saved_tensors_hooks_disable("")  # An older PyTorch shows them only by refusing this.
+    except RuntimeError:
+        return True
+    finally:
+        _autograd._saved_tensors_hooks_enable()
+    return False
+
+
+def current_modes(features: Tensor) -> tuple[bool, bool] | None:
+    """Whether gradients are recorded and whether this is inference mode, or None if no output may wait or join here."""
+    if is_watched() or (features.is_cuda and raw_stream(features.get_device())):
+        return None
+    if torch.is_grad_enabled():
+        return None if _may_hook_saved_tensors() else (True, torch.is_inference_mode_enabled())
+    return False, torch.is_inference_mode_enabled()
+
+
+class Deferred(NamedTuple):
+    """What remains to be done to a sparse tensor's array, which is still the norm's input."""
+
+    module: Any
+    call: NormCall
+    modes: tuple[bool, bool]
+    seal: Seal
+    residual: Tensor | None = None
+
+    @staticmethod
+    def start(module: Any, call: NormCall, features: Tensor, seal: Seal | None) -> Deferred | None:
+        """None if the output must be written now."""
+        if not call.from_batch and features.numel() < _MIN_ELEMENTS_IN_EVALUATION:
+            return None
+        if seal is None or not seal.is_intact or module in _read_directly:
+            return None
+        modes = current_modes(features)
+        if modes is None:
+            return None
+        call.measure(features)
+        return Deferred(module, call, modes, seal)
+
+    def traced_output(self, features: Tensor) -> Tensor:
+        output = self.call.output_by_torch(features)
+        output = output if self.residual is None else output + self.residual
+        return output if self.modes[0] else output.detach()
+
+    def late_output(self, features: Tensor) -> Tensor:
+        """The output as the norm's call would have left it, whatever the modes and the stream are now."""
+        _read_directly.add(self.module)
+        return CachedTensors.complete(self._in_its_modes, features)
+
+    def _in_its_modes(self, features: Tensor) -> Tensor:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(self.modes[1]))
+            stack.enter_context(torch.set_grad_enabled(self.modes[0]))
+            if self.modes[0] and _may_hook_saved_tensors():
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach))
+            if features.is_cuda and not CachedTensors.is_capturing(features):
+                stream = torch.cuda.default_stream(features.device)
+                stack.enter_context(torch.cuda.stream(stream))
+                # Any stream that has waited for the norm's call may read the output, and none can be told to wait more.
+                stack.callback(stream.synchronize)
+            return self.call.output(features, self.residual, LINEAR)
