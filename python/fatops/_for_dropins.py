@@ -10,23 +10,69 @@ from fatops._arguments import as_float, as_int, as_ints, expect_rank
 from fatops._backends.description import DEFINITIONS
 from fatops._backends.pytorch import TORCH, checked_in_full
 from fatops._backends.tensor_checks import expect_floats, expect_tensor
-from fatops._backends.tracing import is_tracing, is_transforming
+from fatops._backends.tracing import is_compiling, is_tracing, is_transforming
+from fatops._cached.with_torch import CachedTensors, is_differentiated
+from fatops._coordinates import MAX_CORNER_AXES
 from fatops._ops.deform_attn import attention_gradients
 from fatops._ops.upfirdn2d import centred_padding, filter_size, parse_factors, parse_padding
+from fatops.sparse._cache import Family, Stride
+from fatops.sparse._checks import as_index, as_numbers
+from fatops.sparse._data import as_positions, as_tensor
+from fatops.sparse._dense import as_corner, dense_index, dense_rows, expect_dense, grid_coordinates
+from fatops.sparse._inner import RELU
+from fatops.sparse._layers import activate, normalize_and_activate
+from fatops.sparse._manager import expect_name
+from fatops.sparse._naming import Naming
+from fatops.sparse._tensor import (
+    Rows,
+    Self,
+    expect_features,
+    expect_kind,
+    expect_one_manager,
+    expect_points,
+    expect_same_rows,
+)
 
 __all__ = [
+    "MAX_CORNER_AXES",
+    "RELU",
+    "CachedTensors",
+    "Family",
+    "Naming",
+    "Rows",
+    "Self",
+    "Stride",
+    "activate",
+    "as_corner",
     "as_float",
+    "as_index",
     "as_int",
     "as_ints",
+    "as_numbers",
+    "as_positions",
+    "as_tensor",
     "attention_gradients",
     "centred_padding",
     "checked_arguments",
+    "dense_index",
+    "dense_rows",
+    "expect_dense",
+    "expect_features",
     "expect_floats",
+    "expect_kind",
+    "expect_name",
+    "expect_one_manager",
+    "expect_points",
     "expect_rank",
+    "expect_same_rows",
     "expect_tensor",
     "filter_size",
+    "grid_coordinates",
+    "is_compiling",
+    "is_differentiated",
     "is_tracing",
     "is_transforming",
+    "normalize_and_activate",
     "parse_factors",
     "parse_padding",
     "run_into",

@@ -109,5 +109,7 @@ def run_every_operator(device):
     cells = torch.randint(0, 4, (40, 3), generator=generator).to(device)
     results += fatops.CoordinateMap(cells).corners(cells + 0.25, torch.float32)
     features, mean, variance = (torch.rand(shape, generator=generator).to(device) for shape in ((40, 3), 3, 3))
-    results.append(normalize_rows.FORWARD(features, mean, variance))
+    output, statistics = normalize_rows.BATCH(features, mean, variance)
+    results += [normalize_rows.KNOWN(features, mean, variance), output, normalize_rows.OUTPUT(features, statistics)]
+    results += normalize_rows.BACKWARD(output, features, statistics)
     return results

@@ -336,7 +336,9 @@ def test_the_drop_ins_block_needs_one_call_for_each_norm(ME, device, launches, m
     assert got.dtype == (torch.bfloat16 if mode == "autocast" else torch.float32)
     assert_close((got, model.state_dict()), (expected.to(got), twin.state_dict()), rtol=tolerance, atol=tolerance)
     if mode != "inference":
-        pairs = [torch.autograd.grad(y.float().sin().sum(), m.parameters()) for y, m in [(got, model), (expected, twin)]]
+        pairs = [
+            torch.autograd.grad(y.float().sin().sum(), m.parameters()) for y, m in [(got, model), (expected, twin)]
+        ]
         assert all((ours - truth).norm() <= tolerance * truth.norm() for ours, truth in zip(*pairs))
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+import contextlib
+from typing import Any, Iterator
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils import _python_dispatch
 
 _C: Any = torch._C
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -16,6 +18,11 @@ is_transforming = getattr(_C, "_are_functorch_transforms_active", bool)
 _dispatch_modes = getattr(_C, "_len_torch_dispatch_stack", int)
 _has_function_mode = getattr(_C, "_is_torch_function_mode_enabled", bool)
 jit_trace = _C._get_tracing_state
+_early_modes = getattr(torch._ops, "_len_torch_dispatch_stack_pre_dispatch", int)
+_functorch = getattr(_C, "_functorch", _C)
+is_transformed = getattr(_functorch, "is_functorch_wrapped_tensor", lambda tensor: False)
+raw_stream = getattr(_C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
+_TRACING_MODES = ("ProxyTorchDispatchMode", "FakeTensorMode", "FunctionalTensorMode")
 
 
 def is_recording_graph() -> bool:
@@ -55,3 +62,55 @@ def have_tangents(*tensors: Any) -> bool:
     return forward_ad._current_level >= 0 and any(
         tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
     )
+
+
+def hides_values(*values: Any) -> bool:
+    """Whether a tracer is at work, or any of these is a fake tensor. A mode that only looks on does not count."""
+    if is_watched():
+        modes = _python_dispatch._get_current_dispatch_mode_stack() if _dispatch_modes() else ()
+        if jit_trace() is not None or _early_modes() or any(type(mode).__name__ in _TRACING_MODES for mode in modes):
+            return True
+    for value in values:  # noqa: SIM110 (a generator takes twice as long)
+        if hasattr(value, "fake_mode"):
+            return True
+    return False
+
+
+def without_transforms(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor inside torch.func's wrappers, or None if vmap maps over it."""
+    while is_transformed(tensor):
+        if _functorch.is_batchedtensor(tensor):
+            return None
+        if torch._is_functional_tensor(tensor):
+            torch._sync(tensor)
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """Hides what is done inside from transforms, dispatch modes and `torch.jit.trace`."""
+    with contextlib.ExitStack() as stack:
+        while is_transforming():
+            stack.callback(_functorch.push_dynamic_layer_stack, _functorch.pop_dynamic_layer_stack())
+        if _dispatch_modes() or _early_modes():
+            stack.enter_context(_python_dispatch._disable_current_modes())
+        stack.callback(_C._set_tracing_state, jit_trace())
+        _C._set_tracing_state(None)
+        yield
+
+
+def may_hook_saved_tensors() -> bool:
+    """As checkpointing and offloading do."""
+    autograd = _C._autograd
+    if hasattr(autograd, "_top_saved_tensors_default_hooks"):
+        return autograd._top_saved_tensors_default_hooks(True) is not None
+    if not hasattr(autograd, "_saved_tensors_hooks_disable") or not autograd._saved_tensors_hooks_is_enabled():
+        return True
+    try:
+        autograd._saved_tensors_hooks_disable("")  # An older PyTorch shows them only by refusing this.
+    except RuntimeError:
+        return True
+    finally:
+        autograd._saved_tensors_hooks_enable()
+    return False

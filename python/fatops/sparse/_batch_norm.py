@@ -55,7 +55,12 @@ class NormCall:
         if not are_plain(features, weight, bias, mean, variance) or "weight" not in learned:
             return None
         shape = features.shape
-        if features.dtype not in _FLOATS or len(shape) != 2 or shape[1] != norm.num_features or not _has_kernels(features.device):
+        if (
+            features.dtype not in _FLOATS
+            or len(shape) != 2
+            or shape[1] != norm.num_features
+            or not _has_kernels(features.device)
+        ):
             return None
         call = NormCall()
         call.weight, call.bias, call.statistics = weight, bias, None

@@ -19,14 +19,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fatops._backends.tracing import is_watched
-from fatops._cached.with_torch import CachedTensors, raw_stream
+from fatops._backends.tracing import is_watched, may_hook_saved_tensors, raw_stream
+from fatops._cached.with_torch import CachedTensors
 from fatops.sparse._batch_norm import NormCall
 from fatops.sparse._inner import LINEAR
 
 # In evaluation, waiting costs a launch to copy the parameters. That pays where the passes that it saves take longer.
 _MIN_ELEMENTS_IN_EVALUATION = 2**22
-_autograd: Any = torch._C._autograd
 _read_directly: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -41,27 +40,13 @@ class Seal:
         self.readers = (*(known for known in self.readers if known() is not None), weakref.ref(reader))
 
 
-def _may_hook_saved_tensors() -> bool:
-    """As checkpointing does. It counts what is saved inside its function, so no saving may move across its edge."""
-    if hasattr(_autograd, "_top_saved_tensors_default_hooks"):
-        return _autograd._top_saved_tensors_default_hooks(True) is not None
-    if not hasattr(_autograd, "_saved_tensors_hooks_disable") or not _autograd._saved_tensors_hooks_is_enabled():
-        return True
-    try:
-        _autograd._saved_tensors_hooks_disable("")  # An older PyTorch shows them only by refusing this.
-    except RuntimeError:
-        return True
-    finally:
-        _autograd._saved_tensors_hooks_enable()
-    return False
-
-
 def current_modes(features: Tensor) -> tuple[bool, bool] | None:
     """Whether gradients are recorded and whether this is inference mode, or None if no output may wait or join here."""
     if is_watched() or (features.is_cuda and raw_stream(features.get_device())):
         return None
     if torch.is_grad_enabled():
-        return None if _may_hook_saved_tensors() else (True, torch.is_inference_mode_enabled())
+        # A checkpoint counts what is saved inside its function, so no saving may move across its edge.
+        return None if may_hook_saved_tensors() else (True, torch.is_inference_mode_enabled())
     return False, torch.is_inference_mode_enabled()
 
 
@@ -101,7 +86,7 @@ class Deferred(NamedTuple):
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.inference_mode(self.modes[1]))
             stack.enter_context(torch.set_grad_enabled(self.modes[0]))
-            if self.modes[0] and _may_hook_saved_tensors():
+            if self.modes[0] and may_hook_saved_tensors():
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach))
             if features.is_cuda and not CachedTensors.is_capturing(features):
                 stream = torch.cuda.default_stream(features.device)

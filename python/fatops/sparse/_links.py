@@ -8,7 +8,8 @@ import torch
 
 from fatops._arguments import as_int, expect_rank
 from fatops._backends.pytorch import TORCH
-from fatops._cached.with_torch import CachedTensors, builds, is_compiling, refuse_tracers, unwrapped
+from fatops._backends.tracing import is_compiling
+from fatops._cached.with_torch import CachedTensors, builds, refuse_tracers, unwrapped
 from fatops._ops import reduce_rows
 from fatops.sparse._checks import as_numbers
 
@@ -59,8 +60,7 @@ class RowLinks:
         TORCH.expect_array("targets", targets)
         TORCH.expect_array("weights", weights, optional=True)
         expect_rank("targets", targets, 2, "[n, K]")
-        if not is_compiling():
-            refuse_tracers(targets)
+        refuse_tracers(targets)
         self.target_rows = as_int("target_rows", target_rows, 0)
         self._targets, self._weights = targets, None if weights is None else weights.detach()
         self._owned: CachedTensors | None = None

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Sequence
 import torch
 
 from fatops._arguments import as_int, as_ints
-from fatops._cached.with_torch import CachedTensors, builds, is_compiling, refuse_tracers, unwrapped
+from fatops._cached.with_torch import CachedTensors, builds, refuse_tracers, unwrapped
 from fatops._coordinates import MAX_CORNER_AXES, CoordinateMap, KernelMap, scaled_stride
 from fatops.sparse._cache import Family, MapCache, MapKey, Stride
 from fatops.sparse._checks import expect_tensor
@@ -175,8 +175,7 @@ class CoordinateManager(MapCache):
     def _insert_field(self, points: torch.Tensor, tensor_stride: Any = 1, name: str = "") -> MapKey:
         numbers = self._checked_points("points", points)
         stride = tuple(as_ints("tensor_stride", tensor_stride, self.dimension, 1))
-        if not is_compiling():
-            refuse_tracers(points)
+        refuse_tracers(points)
         if points.is_floating_point():
             # Maps round a batch index down and look-ups to the nearest, so a fraction would lose its point.
             batches = numbers[:, :1].to(torch.promote_types(points.dtype, torch.float32)).round().to(points.dtype)

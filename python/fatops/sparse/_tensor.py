@@ -7,8 +7,8 @@ from typing import Any, Callable, ClassVar, TypeVar
 
 import torch
 
-from fatops._backends.tracing import are_plain
-from fatops._cached.with_torch import CachedTensors, is_compiling, refuse_tracers
+from fatops._backends.tracing import are_plain, is_compiling
+from fatops._cached.with_torch import CachedTensors, refuse_tracers
 from fatops.sparse._checks import expect_tensor
 from fatops.sparse._deferred import Deferred, Seal, current_modes
 from fatops.sparse._dense import to_dense
@@ -30,8 +30,7 @@ def expect_features(features: Any, rows: int, device: torch.device | None) -> No
 def expect_points(name: str, points: Any) -> int:
     """Returns their dimension."""
     expect_tensor(name, points)
-    if not is_compiling():
-        refuse_tracers(points)
+    refuse_tracers(points)
     if points.ndim != 2 or points.shape[1] < 2:
         shape = "[n, 1 + D], the batch index and then the position"
         raise ValueError(f"{name} must have shape {shape}, got {list(points.shape)}")

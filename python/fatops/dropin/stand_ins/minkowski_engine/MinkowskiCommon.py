@@ -6,7 +6,7 @@ from typing import Any, Sequence, Union
 
 import torch
 
-from fatops._arguments import as_int, as_ints
+from fatops._for_dropins import as_int, as_ints
 
 __all__ = ["MinkowskiModuleBase", "convert_to_int_list", "convert_to_int_tensor"]
 

@@ -7,12 +7,8 @@ from typing import Any, Sequence
 import torch
 
 from fatops import sparse
-from fatops._arguments import as_int, as_ints
+from fatops._for_dropins import Family, Naming, Stride, as_int, as_ints, expect_kind, expect_name
 from fatops.sparse import MapKey
-from fatops.sparse._cache import Family, Stride
-from fatops.sparse._manager import expect_name
-from fatops.sparse._naming import Naming
-from fatops.sparse._tensor import expect_kind
 
 from ._enums import RegionType
 from .MinkowskiKernelGenerator import KernelGenerator

@@ -7,9 +7,7 @@ from typing import Any, Callable
 import torch
 from torch.nn import functional
 
-from fatops.sparse._inner import RELU
-from fatops.sparse._layers import activate
-from fatops.sparse._tensor import Rows, expect_kind
+from fatops._for_dropins import RELU, Rows, activate, expect_kind
 
 from ._missing import refusal
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from fatops._for_dropins import expect_kind
 from fatops.sparse import SparseTensor
-from fatops.sparse._tensor import expect_kind
 
 from .MinkowskiCommon import Function, MinkowskiModuleBase
 from .MinkowskiCoordinateManager import CoordinateManager, CoordinateMapKey, listed_corners

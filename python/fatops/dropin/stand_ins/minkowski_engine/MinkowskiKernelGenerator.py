@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fatops._arguments import as_int, as_ints
+from fatops._for_dropins import as_int, as_ints
 from fatops.sparse import Window
 
 from ._enums import RegionType

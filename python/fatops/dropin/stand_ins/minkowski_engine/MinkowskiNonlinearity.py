@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from fatops import sparse
-from fatops.sparse._tensor import Rows, expect_kind
+from fatops._for_dropins import Rows, expect_kind
 from fatops.sparse.functional import expect_channels
 
 from .MinkowskiCommon import MinkowskiModuleBase

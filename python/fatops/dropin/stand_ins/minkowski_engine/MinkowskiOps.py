@@ -10,8 +10,7 @@ import torch
 from torch import nn
 
 from fatops import sparse
-from fatops.sparse._dense import dense_rows, expect_dense, grid_coordinates
-from fatops.sparse._tensor import Rows, expect_kind, expect_same_rows
+from fatops._for_dropins import Rows, dense_rows, expect_dense, expect_kind, expect_same_rows, grid_coordinates
 
 from .MinkowskiCommon import MinkowskiModuleBase
 from .MinkowskiSparseTensor import SparseTensor

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from fatops import sparse
-from fatops.sparse._dense import as_corner, dense_index
-from fatops.sparse._tensor import Rows, expect_kind, expect_one_manager
+from fatops._for_dropins import Rows, as_corner, dense_index, expect_kind, expect_one_manager
 
 from .MinkowskiCoordinateManager import CoordinateManager, CoordinateMapKey
 from .MinkowskiTensor import SparseTensorQuantizationMode, Tensor, manager_for, moved, reduction_of

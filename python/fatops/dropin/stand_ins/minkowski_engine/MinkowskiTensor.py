@@ -7,9 +7,16 @@ from typing import Any
 
 import torch
 
-from fatops._arguments import as_int
-from fatops._cached.with_torch import CachedTensors, is_compiling
-from fatops.sparse._tensor import Rows, Self, expect_features, expect_points, expect_same_rows
+from fatops._for_dropins import (
+    CachedTensors,
+    Rows,
+    Self,
+    as_int,
+    expect_features,
+    expect_points,
+    expect_same_rows,
+    is_compiling,
+)
 
 from .MinkowskiCoordinateManager import CoordinateManager, CoordinateMapKey, map_key
 

@@ -6,13 +6,9 @@ from typing import Any
 
 import torch
 
-from fatops._arguments import as_int
-from fatops._cached.with_torch import is_differentiated
-from fatops._coordinates import MAX_CORNER_AXES
+from fatops._for_dropins import MAX_CORNER_AXES, as_int, as_numbers, expect_features, expect_points, is_differentiated
 from fatops.sparse import MapKey, Window
 from fatops.sparse import TensorField as _Field
-from fatops.sparse._checks import as_numbers
-from fatops.sparse._tensor import expect_features, expect_points
 
 from .MinkowskiCoordinateManager import CoordinateManager, CoordinateMapKey, map_key
 from .MinkowskiTensor import SparseTensorQuantizationMode, Tensor, manager_for, moved, reduction_of

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from fatops._arguments import as_int, expect_rank
+from fatops._for_dropins import as_index, as_int, expect_rank, expect_tensor
 from fatops.sparse import RowLinks
-from fatops.sparse._checks import as_index, expect_tensor
 
 from .MinkowskiCommon import Function
 

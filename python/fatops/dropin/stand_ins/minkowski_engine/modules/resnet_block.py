@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from fatops.sparse._layers import normalize_and_activate
+from fatops._for_dropins import normalize_and_activate
 
 from .. import MinkowskiNonlinearity
 from ..MinkowskiConvolution import MinkowskiConvolution

@@ -9,8 +9,8 @@ from typing import Any, Iterable, Sequence
 import numpy as np
 import torch
 
+from fatops._for_dropins import as_tensor
 from fatops.sparse import batch_coordinates
-from fatops.sparse._data import as_tensor
 
 
 def batched_coordinates(coords: Sequence[Any], dtype: torch.dtype = torch.int32, device: Any = None) -> torch.Tensor:

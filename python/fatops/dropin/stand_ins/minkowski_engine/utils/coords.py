@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from fatops.sparse._tensor import expect_kind, expect_one_manager
+from fatops._for_dropins import expect_kind, expect_one_manager
 
 from ..MinkowskiSparseTensor import SparseTensor
 

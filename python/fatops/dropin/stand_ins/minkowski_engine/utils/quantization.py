@@ -11,8 +11,7 @@ import numpy as np
 import torch
 
 from fatops import sparse
-from fatops._arguments import as_float
-from fatops.sparse._data import as_positions
+from fatops._for_dropins import as_float, as_positions
 
 
 def _divided(points: Any, size: Any) -> Any:
