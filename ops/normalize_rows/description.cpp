@@ -2,6 +2,7 @@
 
 #include "core/numeric.h"
 #include "fatops/normalize_rows.h"
+#include "fatops/sparse_conv.h"
 
 namespace fatops::detail {
 namespace {
@@ -44,9 +45,47 @@ void infer_batch(Arguments& call) {
 Status run_batch(Arguments& call, const Context& context) {
   const auto& [features, weight, bias, residual, mean, variance, batches] = call.inputs<7>();
   const auto& [output, statistics] = call.outputs<2>();
-  const BatchNormLayer layer{
-      weight, bias, mean, variance, batches, call.attribute_values[3].as<double>(), epsilon_of(call)};
+  const BatchNormLayer layer{weight,          bias, mean, variance, batches, call.attribute_values[3].as<double>(),
+                             epsilon_of(call)};
   return batch_norm_rows(features, layer, epilogue_of(call, residual), statistics, output, context);
+}
+
+void infer_after_convolution(Arguments& call) {
+  const View &features = call.input_views[0], &kernel = call.input_views[1], &neighbors = call.input_views[8];
+  auto& [output, convolved, statistics] = call.outputs<3>();
+  Operand("kernel", kernel).rank(3, "[K, C_in, C_out]");
+  Operand("neighbors", neighbors).rank(2, "[output rows, K]");
+  output = convolved = result(features, {neighbors.sizes[0], kernel.sizes[2]});
+  if (call.attribute_values[4].as<bool>())
+    statistics = result(features, {4, kernel.sizes[2]}, accumulator_dtype(features.dtype));
+}
+
+// Without `convolved`, the norm works in place: each element is read and written by one thread.
+Status run_after_convolution(Arguments& call, const Context& context) {
+  const auto& in = call.input_views;
+  const View &features = in[0], &kernel = in[1], &weight = in[2], &bias = in[3], &mean = in[5], &variance = in[6];
+  const View &output = call.output_views[0], &statistics = call.output_views[2];
+  const View& convolved = call.output_views[1].present() ? call.output_views[1] : output;
+  const NormEpilogue epilogue = epilogue_of(call, in[4]);
+  const auto normalize = [&](const Context& given) {
+    if (!call.attribute_values[4].as<bool>())
+      return normalize_rows_fused(convolved, {mean, variance, weight, bias, epsilon_of(call)}, epilogue, output, given);
+    const BatchNormLayer layer{weight,          bias, mean, variance, in[7], call.attribute_values[3].as<double>(),
+                               epsilon_of(call)};
+    return batch_norm_rows(convolved, layer, epilogue, statistics, output, given);
+  };
+
+  // Nothing may run unless both can.
+  Context query = context;
+  query.size_only = true;
+  const Status norm = normalize(query);
+  if (!norm.ok()) return norm;
+  const bool has_room = context.size_only || (context.workspace_bytes >= norm.workspace_bytes);
+  const KernelMap map{{in[8], in[9], call.attribute_values[5].as<bool>()}, {}, {}};
+  Status status = sparse_conv(features, kernel, {}, map, convolved, has_room ? context : query);
+  status.workspace_bytes = std::max(status.workspace_bytes, norm.workspace_bytes);
+  if (status.ok() && !has_room) status.code = Code::needs_workspace;
+  return status.ok() && !context.size_only ? normalize(context) : status;
 }
 
 void infer_backward(Arguments& call) {
@@ -81,7 +120,12 @@ Family describe_normalize_rows() {
   const fatops_operand residual = optional(floats("residual"));
   return {Operator::sparse_conv,
           "sparse_conv",
-          {{"normalize_rows", {features, mean, variance, weight, bias, residual}, shared, {output}, infer_output, run_known},
+          {{"normalize_rows",
+            {features, mean, variance, weight, bias, residual},
+            shared,
+            {output},
+            infer_output,
+            run_known},
            // Its last three inputs are updated in place.
            {"batch_norm_rows",
             {features, weight, bias, residual, optional(mean), optional(variance), optional(indices("batches"))},
@@ -91,6 +135,16 @@ Family describe_normalize_rows() {
             run_batch},
            // The output that a call of `batch_norm_rows` left out.
            {"batch_norm_rows_output", {features, statistics, residual}, shared, {output}, infer_output, run_packed},
+           // A sparse convolution and then either of the first two, which saves a call. It needs `statistics` if
+           // `from_batch`.
+           {"sparse_conv_batch_norm",
+            {features, floats("kernel"), weight, bias, residual, optional(mean), optional(variance),
+             optional(indices("batches")), indices("neighbors"), indices("order")},
+            joined(shared, {real("momentum", 0.1), boolean("from_batch"), boolean("mirrored")}),
+            {output, optional(floats("convolved")), optional(statistics)},
+            infer_after_convolution,
+            run_after_convolution,
+            true},
            {"batch_norm_rows_backward",
             {floats("grad_output"), features, statistics, optional(output)},
             joined(shared, {boolean("from_batch")}),

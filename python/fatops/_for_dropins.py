@@ -19,8 +19,9 @@ from fatops.sparse._cache import Family, Stride
 from fatops.sparse._checks import as_index, as_numbers
 from fatops.sparse._data import as_positions, as_tensor
 from fatops.sparse._dense import as_corner, dense_index, dense_rows, expect_dense, grid_coordinates
-from fatops.sparse._inner import RELU
-from fatops.sparse._layers import activate, normalize_and_activate
+from fatops.sparse._fused import fused_layers
+from fatops.sparse._inner import RELU, is_unobserved
+from fatops.sparse._layers import activate
 from fatops.sparse._manager import expect_name
 from fatops.sparse._naming import Naming
 from fatops.sparse._tensor import (
@@ -67,12 +68,13 @@ __all__ = [
     "expect_same_rows",
     "expect_tensor",
     "filter_size",
+    "fused_layers",
     "grid_coordinates",
     "is_compiling",
     "is_differentiated",
     "is_tracing",
     "is_transforming",
-    "normalize_and_activate",
+    "is_unobserved",
     "parse_factors",
     "parse_padding",
     "run_into",

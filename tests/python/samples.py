@@ -111,5 +111,8 @@ def run_every_operator(device):
     features, mean, variance = (torch.rand(shape, generator=generator).to(device) for shape in ((40, 3), 3, 3))
     output, statistics = normalize_rows.BATCH(features, mean, variance)
     results += [normalize_rows.KNOWN(features, mean, variance), output, normalize_rows.OUTPUT(features, statistics)]
+    table = fatops.KernelMap(fatops.CoordinateMap(cells))._forward_table()
+    kernel = torch.rand(9, 3, 3, generator=generator).to(device)
+    results += normalize_rows.AFTER_CONVOLUTION(features, kernel, *[None] * 3, mean, variance, None, *table[:2])[:2]
     results += normalize_rows.BACKWARD(output, features, statistics)
     return results

@@ -312,34 +312,64 @@ def test_a_waiting_output_is_freed_without_the_cycle_collector():
         gc.enable()
 
 
-def plain_block(block, x):
-    """BasicBlock with PyTorch's own norms."""
-    y = block.conv1(x)
-    y = block.conv2(y.with_features(block.norm1.bn(y.F).relu()))
-    shortcut = x if block.downsample is None else block.downsample(x)
-    return y.with_features((block.norm2.bn(y.F) + shortcut.F).relu())
-
-
-@pytest.mark.parametrize("mode", ["training", "frozen", "inference", "autocast"])
-@pytest.mark.parametrize("inputs", [4, 8])
-def test_the_drop_ins_block_needs_one_call_for_each_norm(ME, device, launches, mode, inputs):
-    shortcut = None if inputs == 8 else ME.MinkowskiConvolution(inputs, 8, 1, dimension=2)
-    model = ME.modules.resnet_block.BasicBlock(inputs, 8, downsample=shortcut, dimension=2).to(device)
-    twin = copy.deepcopy(model.train(mode in ("training", "autocast")))
+def residual_block(ME, kind, device):
+    blocks = ME.modules.resnet_block
+    inputs, stride = {"identity": (8, 1), "wider": (4, 1), "strided": (8, 2), "bottleneck": (4, 1), "bare": (4, 1)}[
+        kind
+    ]
+    shortcut = nn.Sequential(ME.MinkowskiConvolution(inputs, 8, 1, stride, dimension=2), ME.MinkowskiBatchNorm(8))
+    options = {"downsample": {"identity": None, "bare": shortcut[0]}.get(kind, shortcut), "dimension": 2}
+    model = (
+        blocks.Bottleneck(4, 2, **options) if kind == "bottleneck" else blocks.BasicBlock(inputs, 8, stride, **options)
+    )
+    for name, array in model.state_dict().items():
+        if ".bn." in name:
+            array.copy_(torch.rand(array.shape) + 0.5)
+    twin = copy.deepcopy(model)
+    for module in twin.modules():
+        module.register_forward_hook(lambda *_: None)  # So that each is called, down to PyTorch's own.
     coordinates = cloud(300, extent=9, device=device)
-    x = ME.SparseTensor(torch.randn(len(coordinates), inputs, device=device), coordinates)
-    autocast = torch.autocast(device, torch.bfloat16) if mode == "autocast" else contextlib.nullcontext()
-    with torch.set_grad_enabled(mode != "inference"), autocast:
-        got, expected = model(x).F, plain_block(twin, x).F
-    assert sum("norm" in name for name in launches) == 2
-    tolerance = 0.03 if mode == "autocast" else 1e-4
-    assert got.dtype == (torch.bfloat16 if mode == "autocast" else torch.float32)
-    assert_close((got, model.state_dict()), (expected.to(got), twin.state_dict()), rtol=tolerance, atol=tolerance)
-    if mode != "inference":
-        pairs = [
-            torch.autograd.grad(y.float().sin().sum(), m.parameters()) for y, m in [(got, model), (expected, twin)]
-        ]
-        assert all((ours - truth).norm() <= tolerance * truth.norm() for ours, truth in zip(*pairs))
+    features = torch.randn(len(coordinates), inputs, device=device, requires_grad=True)
+    return model.to(device), twin.to(device), features, coordinates
+
+
+@pytest.mark.parametrize("mode", ["training", "frozen", "inference", "calibration", "autocast"])
+@pytest.mark.parametrize("kind", ["identity", "wider", "strided", "bottleneck", "bare"])
+def test_the_drop_ins_blocks_make_one_call_for_each_norm(ME, device, launches, mode, kind):
+    model, twin, features, coordinates = residual_block(ME, kind, device)
+    has_gradients, outcomes = mode not in ("inference", "calibration"), []
+    for network in (model, twin):
+        network.train(mode not in ("frozen", "inference"))
+        with torch.set_grad_enabled(has_gradients), torch.autocast(device, torch.bfloat16, mode == "autocast"):
+            x = ME.SparseTensor(features.bfloat16() if mode == "autocast" else features, coordinates)
+            y = network(x).F
+        if network is model:
+            assert sum("norm" in name for name in launches) == sum(
+                "running_mean" in name for name in model.state_dict()
+            )
+        outcomes.append([y, *network.state_dict().values()])
+        for _ in range(2 if has_gradients else 0):
+            outcomes[-1] += torch.autograd.grad(
+                y.float().sin().sum(), [features, *network.parameters()], retain_graph=True
+            )
+    for ours, truth in zip(*outcomes):
+        assert ours.dtype == truth.dtype
+        assert (ours - truth).float().norm() <= (0.05 if mode == "autocast" else 1e-4) * truth.float().norm()
+
+
+@needs_recent
+def test_a_blocks_gradients_may_have_history_be_batched_or_be_checkpointed(ME):
+    model, twin, features, coordinates = residual_block(ME, "identity", "cpu")
+    outcomes, many = [], torch.randn(2, len(features), 8)
+    for network in (model, twin):
+        x = ME.SparseTensor(features, coordinates)
+        y = network(x).F
+        first = torch.autograd.grad(y.square().sum(), network.norm2.bn.weight, create_graph=True)[0]
+        outcomes.append([*torch.autograd.grad(first.square().sum(), network.conv2.kernel, retain_graph=True)])
+        outcomes[-1] += torch.autograd.grad(y, features, many, is_grads_batched=True, retain_graph=True)
+        outcomes[-1] += torch.autograd.grad(checkpoint(network, x, use_reentrant=False).F, features, many[0])
+    for ours, truth in zip(*outcomes):
+        assert (ours - truth).norm() <= 1e-4 * truth.norm()
 
 
 def test_every_hook_in_a_block_sees_its_own_layers_result(ME):

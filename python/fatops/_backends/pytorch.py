@@ -22,12 +22,10 @@ from fatops._backends import tracing
 from fatops._backends.description import DEFINITIONS, Definition
 from fatops._backends.schema import empty_results, schema_of
 from fatops._backends.tensors import SHAPES, TORCH
-from fatops._backends.tracing import PLAIN_TYPES, is_watched
+from fatops._backends.tracing import PLAIN_TYPES, is_vectorized, is_watched
 
 _CAN_REGISTER = hasattr(torch.library, "register_fake")
 _NO_GRADIENTS = (None,) * 24  # Autograd ignores those beyond the arguments.
-# The vmap behind `is_grads_batched` and `jacobian(vectorize=True)` shows only in its tensors.
-_is_vectorized = getattr(getattr(torch._C, "_functorch", None), "is_legacy_batchedtensor", lambda tensor: False)
 
 
 def call(op: Definition, arguments: tuple[Any, ...], otherwise: Callable[..., Any] | None = None) -> Any:
@@ -40,7 +38,7 @@ def call(op: Definition, arguments: tuple[Any, ...], otherwise: Callable[..., An
                 if type(tensor) not in PLAIN_TYPES or tensor.is_neg():
                     break
                 if tensor.requires_grad and is_grad_enabled():
-                    if position >= op.differentiable or _is_vectorized(arguments[0]):
+                    if position >= op.differentiable or is_vectorized(arguments[0]):
                         break
                     records = True
             position += 1  # noqa: SIM113 (quicker than enumerate)

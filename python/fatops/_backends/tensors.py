@@ -10,11 +10,10 @@ from torch import Tensor
 
 from fatops import _native
 from fatops._backends.base import DTYPE_NAMES, Allocator, Backend
-from fatops._backends.tracing import is_compiling, jit_trace
+from fatops._backends.tracing import is_compiling, jit_trace, raw_stream
 
 _C: Any = torch._C
 _EXCHANGE_API = getattr(Tensor, "__dlpack_c_exchange_api__", None)
-_raw_stream = getattr(_C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
 _is_any_autocast_enabled = getattr(_C, "_is_any_autocast_enabled", lambda: True)
 # The allocators of Inductor's generated code skip the dispatcher, and take a third of the time of `new_empty`.
 _INDUCTOR = getattr(getattr(_C, "_dynamo", None), "guards", None)
@@ -32,7 +31,7 @@ class TorchBackend(Backend):
         if device < 0:
             return _empty_on_cpu or _allocator_beside(like), 0, torch.get_num_threads(), False
         allocator = _empty_on_current_gpu if device == _C._cuda_getDevice() else None
-        return allocator or _allocator_beside(like), _raw_stream(device), 0, _C._get_deterministic_algorithms()
+        return allocator or _allocator_beside(like), raw_stream(device), 0, _C._get_deterministic_algorithms()
 
     def allows_tf32(self) -> bool:
         # Once the newer switch has been set, reading the older one raises.

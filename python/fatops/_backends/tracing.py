@@ -21,6 +21,8 @@ jit_trace = _C._get_tracing_state
 _early_modes = getattr(torch._ops, "_len_torch_dispatch_stack_pre_dispatch", int)
 _functorch = getattr(_C, "_functorch", _C)
 is_transformed = getattr(_functorch, "is_functorch_wrapped_tensor", lambda tensor: False)
+# The vmap behind `is_grads_batched` and `jacobian(vectorize=True)` shows only in its tensors.
+is_vectorized = getattr(_functorch, "is_legacy_batchedtensor", lambda tensor: False)
 raw_stream = getattr(_C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
 _TRACING_MODES = ("ProxyTorchDispatchMode", "FakeTensorMode", "FunctionalTensorMode")
 

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, Callable, Sequence
 
 import torch
 from torch import Tensor, is_grad_enabled, nn
 
 from fatops._backends.tensors import TORCH
-from fatops._backends.tracing import are_plain
+from fatops._backends.tracing import are_plain, is_vectorized
 from fatops._images import selected_image
 from fatops._ops.normalize_rows import BACKWARD, BATCH, KNOWN, OUTPUT
 from fatops.sparse._inner import LINEAR, Activation, is_unobserved
 from fatops.sparse._synchronized import SynchronizedNorm
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_is_vectorized = getattr(getattr(torch._C, "_functorch", None), "is_legacy_batchedtensor", lambda tensor: False)
 
 
 @functools.lru_cache(maxsize=None)
@@ -42,8 +41,8 @@ class NormCall:
     momentum: float
 
     @staticmethod
-    def of(norm: Any, features: Tensor) -> NormCall | None:
-        """None if the module itself must be called."""
+    def of(norm: Any, features: Tensor, channels: int) -> NormCall | None:
+        """For an input of `channels`, and otherwise like `features`. None if the module itself must be called."""
         kind = type(norm)
         if (kind is not nn.BatchNorm1d and (kind is not SynchronizedNorm or norm.training)) or not is_unobserved(norm):
             return None
@@ -54,20 +53,14 @@ class NormCall:
         mean, variance = buffers["running_mean"], buffers["running_var"]
         if not are_plain(features, weight, bias, mean, variance) or "weight" not in learned:
             return None
-        shape = features.shape
-        if (
-            features.dtype not in _FLOATS
-            or len(shape) != 2
-            or shape[1] != norm.num_features
-            or not _has_kernels(features.device)
-        ):
+        if features.dtype not in _FLOATS or channels != norm.num_features or not _has_kernels(features.device):
             return None
         call = NormCall()
         call.weight, call.bias, call.statistics = weight, bias, None
         call.eps, call.momentum, call.from_batch = norm.eps, norm.momentum, norm.training or mean is None
         if not call.from_batch:
             call.running = (mean, variance, None)
-        elif shape[0] < 2 or call.momentum is None:  # PyTorch's to refuse, or to read the count for.
+        elif call.momentum is None:  # A cumulative average needs the count on the host.
             return None
         elif norm.training and norm.track_running_stats:
             call.running = (mean, variance, buffers["num_batches_tracked"])
@@ -100,8 +93,9 @@ class NormCall:
         """After `measure`, for a compiler, which cannot follow the kernels."""
         mean, variance, *learned = self.statistics.to(_wide(features))
         weight, bias = (_carrying(value, source) for value, source in zip(learned, (self.weight, self.bias)))
-        known = (None, None) if self.from_batch else (mean, variance)
-        return torch.batch_norm(features, weight, bias, *known, self.from_batch, 0.0, self.eps, False)
+        if self.from_batch:
+            mean = variance = None
+        return torch.batch_norm(features, weight, bias, mean, variance, self.from_batch, 0.0, self.eps, False)
 
     def _known_statistics(self) -> Tensor:
         mean, variance, _ = self.running
@@ -145,14 +139,24 @@ class fatops_batch_norm_rows(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         features, weight, output = ctx.saved_tensors
-        wanted, statistics = ctx.needs_input_grad, ctx.statistics
-        if is_grad_enabled() or not are_plain(grad, features, output) or _is_vectorized(grad) or grad._is_zerotensor():
-            return (*_backward_by_torch(grad, features, weight, output, statistics, ctx.attributes, wanted), None, None)
-        # With no activation, the residual's gradient needs no copy.
-        passes_through = wanted[3] and output is None
-        computed = (*wanted[:3], False) if passes_through else wanted
-        gradients = TORCH.run(BACKWARD, (grad, features, statistics, output, *ctx.attributes, computed))
-        return (*gradients[:3], grad if passes_through else gradients[3], None, None)
+        is_plain = is_plain_backward(grad, features)
+        return (*norm_gradients(ctx, grad, features, weight, output, ctx.needs_input_grad, is_plain), None, None)
+
+
+def is_plain_backward(grad: Tensor, saved: Tensor) -> bool:
+    """Whether a backward pass may go straight to the kernels."""
+    return not is_grad_enabled() and are_plain(grad, saved) and not is_vectorized(grad) and not grad._is_zerotensor()
+
+
+def norm_gradients(
+    ctx: Any, grad: Tensor, features: Tensor, weight: Any, output: Any, wanted: Sequence[bool], is_plain: bool
+) -> Sequence[Any]:
+    """Those of the features, the weight, the bias and the residual. `ctx` has the statistics and the attributes."""
+    if not is_plain:
+        return _backward_by_torch(grad, features, weight, output, ctx.statistics, ctx.attributes, wanted)
+    if wanted[3] and output is None:  # With no activation, the residual's gradient needs no copy.
+        return (*norm_gradients(ctx, grad, features, weight, None, (*wanted[:3], False), True)[:3], grad)
+    return TORCH.run(BACKWARD, (grad, features, ctx.statistics, output, *ctx.attributes, wanted))
 
 
 def _backward_by_torch(
@@ -173,6 +177,10 @@ def _backward_by_torch(
     return [gradient if flag else None for gradient, flag in zip((*gradients, grad), wanted)]
 
 
-# Its own `apply` takes microseconds to look for torch.func's transforms, which never come this way.
-_base: Any = super(torch.autograd.Function, fatops_batch_norm_rows)
-_apply = _base.apply
+def direct_apply(function: Any) -> Callable[..., Any]:
+    """A Function's own `apply` takes microseconds to look for torch.func's transforms, which never come this way."""
+    base: Any = super(torch.autograd.Function, function)
+    return base.apply
+
+
+_apply = direct_apply(fatops_batch_norm_rows)

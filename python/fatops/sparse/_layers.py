@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Callable
+from typing import Any
 
 import torch
 from torch import nn
@@ -174,7 +174,7 @@ class Pointwise(nn.Module):
 
     def forward(self, x: Self) -> Self:
         expect_kind("the input", x, Rows)
-        module = self.module
+        module: Any = self.module
         activation = activation_of(module)
         return x.on(module(x.features), x.key) if activation is None else activate(x, activation, module.inplace)
 
@@ -230,10 +230,11 @@ class BatchNorm(nn.Module):
     def forward(self, x: Self) -> Self:
         expect_kind("the input", x, Rows)
         norm, features = self.bn, x._read()
-        call = NormCall.of(norm, features)
-        if call is None:
+        shape = features.shape
+        call = NormCall.of(norm, features, shape[1]) if len(shape) == 2 else None
+        if call is None or (call.from_batch and shape[0] < 2):  # One row is PyTorch's to refuse.
             # Projects put other modules in its place.
-            expect_channels(x, getattr(norm, "num_features", None) or features.shape[1])
+            expect_channels(x, getattr(norm, "num_features", None) or shape[1])
             return x.on(norm(x.features), x.key)
         deferred = Deferred.start(norm, call, features, x._seal)
         if deferred is None:
@@ -241,31 +242,6 @@ class BatchNorm(nn.Module):
         result = x._sealed(features, x.key)
         result._defer(deferred)
         return result
-
-
-def normalize_and_activate(norm: Any, x: Any, pointwise: Any, shortcut: Callable[[], Any] | None = None) -> Any:
-    """`y = norm(x); y += shortcut(); return pointwise(y)`, for a block that knows its layers: one call of a kernel."""
-    call = activation = None
-    if (
-        isinstance(x, Rows)
-        and type(norm).forward is BatchNorm.forward
-        and type(pointwise).forward is Pointwise.forward
-        and is_unobserved(norm)
-        and is_unobserved(pointwise)
-    ):
-        activation = activation_of(pointwise._modules.get("module"))
-        call = activation and NormCall.of(norm._modules.get("bn"), x._read())
-    if not call or not activation:
-        y = norm(x)
-        if shortcut is not None:
-            y += shortcut()
-        return pointwise(y)
-    residual = None if shortcut is None else shortcut()
-    if residual is None or x._is_like(residual):
-        return x._sealed(call.output(x._read(), None if residual is None else residual._read(), activation), x.key)
-    y = x._sealed(call.output(x._read(), None, LINEAR), x.key)
-    y += residual
-    return pointwise(y)
 
 
 class InstanceNorm(nn.Module):

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, Callable, ClassVar, TypeVar
+from typing import Any, Callable, ClassVar, Sequence, TypeVar
 
 import torch
 
-from fatops._backends.tracing import are_plain, is_compiling
+from fatops._backends.tracing import PLAIN_TYPES, is_compiling
 from fatops._cached.with_torch import CachedTensors, refuse_tracers
 from fatops.sparse._checks import expect_tensor
 from fatops.sparse._deferred import Deferred, Seal, current_modes
@@ -210,15 +210,15 @@ class Rows:
     def __add__(self, other: Any) -> Any:
         if isinstance(other, Rows):
             norm, residual = (other, self) if self._deferred is None else (self, other)
-            if norm._deferred is not None and norm._is_like(residual):
-                result = self._sealed(norm._array, self.key)
+            if norm._deferred is not None and self.manager is other.manager:
+                result = self._sealed(norm._array, norm.key)
                 result._defer(norm._deferred)
                 if result._join_residual(residual):
                     return result
         return self._add(other)
 
     def __iadd__(self, other: Any) -> Any:
-        if self._deferred is not None and self._is_like(other) and self._join_residual(other):
+        if self._deferred is not None and self._join_residual(other):
             return self
         return self._add_in_place(other)
 
@@ -258,22 +258,24 @@ class Rows:
         result._seal = self._seal
         return result
 
-    def _is_like(self, other: Any) -> bool:
-        """Whether `other` can be a residual in the kernel of a norm that writes this tensor."""
-        if not isinstance(other, Rows) or other.manager is not self.manager or other.key != self.key:
+    def _can_add(self, other: Any, key: MapKey, like: torch.Tensor, shape: Sequence[int]) -> bool:
+        """Whether a norm's kernel can add `other` to a result on `key`, of `shape`, and otherwise `like` that array."""
+        if not isinstance(other, Rows) or other.manager is not self.manager or other.key != key:
             return False
-        own, array = self._array, other._array
-        return array.dtype is own.dtype and array.shape == own.shape and array.device == own.device and are_plain(array)
+        array = other._array
+        is_plain = type(array) in PLAIN_TYPES and not array.is_neg()
+        return is_plain and array.dtype is like.dtype and array.shape == shape and array.device == like.device
 
     def _defer(self, deferred: Deferred) -> None:
         self._deferred = deferred
         deferred.seal.add_reader(self)
 
-    def _join_residual(self, other: Rows) -> bool:
+    def _join_residual(self, other: Any) -> bool:
         deferred = self._deferred
         if deferred is None or deferred.residual is not None or other is self:
             return False
-        if deferred.modes != current_modes(self._array):
+        array = self._array
+        if deferred.modes != current_modes(array) or not self._can_add(other, self.key, array, array.shape):
             return False
         residual, seal = other._read(), other._seal
         if seal is not None and seal.is_intact:

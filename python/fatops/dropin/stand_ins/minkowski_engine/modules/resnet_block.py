@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import nn
 
-from fatops._for_dropins import normalize_and_activate
+from fatops._for_dropins import fused_layers, is_unobserved
 
 from .. import MinkowskiNonlinearity
 from ..MinkowskiConvolution import MinkowskiConvolution
@@ -15,26 +15,48 @@ from ..MinkowskiNormalization import MinkowskiBatchNorm
 ReLU = vars(MinkowskiNonlinearity)["MinkowskiReLU"]
 
 
+def _fused(conv: Any, norm: Any, relu: Any, x: Any, residual: Any = None) -> Any:
+    """None if the layers must be called one by one. Projects replace them."""
+    return fused_layers(conv, norm, relu, x, residual) if type(conv).forward is MinkowskiConvolution.forward else None
+
+
 class _Residual(nn.Module):
     relu: nn.Module
-    downsample: nn.Module | None
+    downsample: Any
+    _layers: ClassVar[tuple[tuple[str, str], ...]]
+    """The names of each convolution and its norm."""
 
     def forward(self, x: Any) -> Any:
-        relu = self.relu
-        branch, norm = self._branch(x, relu)
-        return normalize_and_activate(norm, branch, relu, lambda: self._shortcut(x))
+        relu, downsample = self.relu, self.downsample
+        y, conv, norm = self._before_last_layer(x)
+        branch = _fused(conv, norm, relu, y, x) if downsample is None else _fused(conv, norm, None, y)
+        if branch is None:
+            y = conv(y)
+            y = norm(y)
+            return self._join(y, x)
+        if downsample is None:
+            return branch
+        del y
+        # The shortcut comes last, so it is its norm that takes the sum and the activation.
+        is_usual = type(downsample) is nn.Sequential and len(downsample) == 2 and is_unobserved(downsample)
+        result = _fused(downsample[0], downsample[1], relu, x, branch) if is_usual else None
+        return self._join(branch, x) if result is None else result
 
-    def _branch(self, x: Any, relu: nn.Module) -> tuple[Any, nn.Module]:
-        """The last convolution's result, and the norm that is to follow."""
-        raise NotImplementedError
+    def _before_last_layer(self, x: Any) -> tuple[Any, nn.Module, nn.Module]:
+        relu, layers = self.relu, [(getattr(self, conv), getattr(self, norm)) for conv, norm in self._layers]
+        for conv, norm in layers[:-1]:
+            y = _fused(conv, norm, relu, x)
+            x = relu(norm(conv(x))) if y is None else y
+        return (x, *layers[-1])
 
-    def _shortcut(self, x: Any) -> Any:
-        downsample = self.downsample
-        return x if downsample is None else downsample(x)
+    def _join(self, branch: Any, x: Any) -> Any:
+        branch += x if self.downsample is None else self.downsample(x)
+        return self.relu(branch)
 
 
 class BasicBlock(_Residual):
     expansion = 1
+    _layers = (("conv1", "norm1"), ("conv2", "norm2"))
 
     def __init__(
         self,
@@ -54,12 +76,10 @@ class BasicBlock(_Residual):
         self.relu = ReLU(inplace=True)
         self.downsample = downsample
 
-    def _branch(self, x: Any, relu: nn.Module) -> tuple[Any, nn.Module]:
-        return self.conv2(normalize_and_activate(self.norm1, self.conv1(x), relu)), self.norm2
-
 
 class Bottleneck(_Residual):
     expansion = 4
+    _layers = (("conv1", "norm1"), ("conv2", "norm2"), ("conv3", "norm3"))
 
     def __init__(
         self,
@@ -80,7 +100,3 @@ class Bottleneck(_Residual):
         self.norm3 = MinkowskiBatchNorm(planes * self.expansion, momentum=bn_momentum)
         self.relu = ReLU(inplace=True)
         self.downsample = downsample
-
-    def _branch(self, x: Any, relu: nn.Module) -> tuple[Any, nn.Module]:
-        narrow = normalize_and_activate(self.norm1, self.conv1(x), relu)
-        return self.conv3(normalize_and_activate(self.norm2, self.conv2(narrow), relu)), self.norm3

@@ -47,10 +47,8 @@ class _Excited:
         self.se = SELayer(planes * self.expansion, reduction, D)
 
     def forward(self: Any, x: Any) -> Any:
-        branch, norm = self._branch(x, self.relu)
-        excited = self.se(norm(branch))
-        excited += self._shortcut(x)
-        return self.relu(excited)
+        y, conv, norm = self._before_last_layer(x)
+        return self._join(self.se(norm(conv(y))), x)
 
 
 class SEBasicBlock(_Excited, BasicBlock):
