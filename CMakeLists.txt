@@ -35,7 +35,7 @@ if(FATOPS_BUILD_TESTS)
     add_subdirectory(tests/launches EXCLUDE_FROM_ALL)
   endif()
   # The example is a project of its own, which the release checks build. This target shows it to the linters.
-  add_library(fatops_example OBJECT EXCLUDE_FROM_ALL examples/cpp/main.cpp examples/cpp/steps.cpp)
+  add_library(fatops_example OBJECT EXCLUDE_FROM_ALL examples/cpp/main.cpp examples/cpp/segment.cpp examples/cpp/steps.cpp)
   target_link_libraries(fatops_example PRIVATE fatops)
 endif()
 if(FATOPS_BUILD_BENCH)

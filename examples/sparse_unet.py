@@ -1,9 +1,10 @@
 """Trains a small sparse U-Net to tell which way a scanned surface faces, and draws the result.
 
-    python examples/sparse_unet.py [--points FILE] [--steps N] [--output FILE]
+    python examples/sparse_unet.py [--points FILE] [--steps N] [--output FILE] [--export FOLDER]
 
 The network sees only which voxels are occupied. Its targets are the normals of planes fitted around each voxel, and it
 trains on two thirds of the scan. The default scan needs scikit-image, and the picture matplotlib.
+With --export it also saves the network and the scan for `segment` in examples/cpp.
 """
 
 from __future__ import annotations
@@ -85,12 +86,26 @@ def draw(voxels: np.ndarray, panels: dict[str, torch.Tensor], border: float, cre
     figure.savefig(file)
 
 
+def export(network: nn.Module, coordinates: torch.Tensor, points: np.ndarray, voxel_size: float, folder: Path) -> None:
+    """Each point's scores are the sizes of its normal's components, so its label is the axis that it faces."""
+
+    def scores(features: torch.Tensor, coordinates: torch.Tensor) -> torch.Tensor:
+        x = sparse.SparseTensor(features, coordinates)
+        return network(x).slice(x).features.abs()
+
+    folder.mkdir(parents=True, exist_ok=True)
+    sparse.record(scores, occupancy(coordinates).features, coordinates).save(folder / "unet.safetensors")
+    np.savetxt(folder / "scan.xyz", points, "%.7g")
+    print(f"now run: segment {folder / 'unet.safetensors'} {voxel_size:.6g} labels.txt {folder / 'scan.xyz'}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--points", help="a .npy, .npz, .ply, .bin or text cloud with z up (default: the motorcycle)")
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--output", default="sparse-unet.png")
+    parser.add_argument("--export", type=Path, metavar="FOLDER", help="where to save the network and the scan")
     arguments = parser.parse_args()
     if arguments.points and Path(arguments.points).resolve() == Path(arguments.output).resolve():
         parser.error("--output would overwrite the file of --points")
@@ -100,7 +115,8 @@ def main() -> None:
         points = (
             datasets.read_points(arguments.points) if arguments.points else datasets.motorcycle_scan()[0] * [1, -1, -1]
         )
-        voxels = sparse.quantize(points, np.ptp(points, axis=0).max() / VOXELS_ACROSS).coordinates
+        voxel_size = np.ptp(points, axis=0).max() / VOXELS_ACROSS
+        voxels = sparse.quantize(points, voxel_size).coordinates
     except ValueError as error:
         parser.error(str(error))
     coordinates = sparse.batch_coordinates([voxels], device=arguments.device)
@@ -118,6 +134,8 @@ def main() -> None:
     credit = "" if arguments.points else datasets.MOTORCYCLE_CREDIT
     draw(voxels.numpy(), {"fitted planes": normals, "U-Net": predicted}, border, credit, arguments.output)
     print(f"wrote {arguments.output}")
+    if arguments.export:
+        export(network, coordinates, points, voxel_size, arguments.export)
 
 
 if __name__ == "__main__":

@@ -14,3 +14,7 @@ else()
   add_executable(infer main.cpp steps.cpp)
 endif()
 target_link_libraries(infer PRIVATE fatops::fatops)
+
+find_package(Threads REQUIRED)
+add_executable(segment segment.cpp)
+target_link_libraries(segment PRIVATE fatops::fatops Threads::Threads)

@@ -24,12 +24,17 @@ constexpr int64_t coordinate_table_size(int64_t points) {
 struct CoordinateMap {
   View coordinates;  ///< int32 [rows, 1 + D].
   View table;        ///< int32 [coordinate_table_size(points)], opaque.
+  /// Only in a map that was built with a capacity (see maps.h): int32 [2] on its device. The first entry is the number
+  /// of rows that the map needs, which is an overflow if `coordinates` has fewer. Rows past it are padding, and hold -1.
+  /// The second is -1, or the first point that was not finite or did not fit int32.
+  View count = {};
 };
 
 /// The points that make a map: `coordinates`, or points derived from them.
 struct CoordinateSource {
   View coordinates;  ///< int32 or int64 [n, 1 + D]; duplicates are allowed, values outside int32 are an error.
   /// Optional int64 [D] on the host. Each point is rounded down to a multiple of it, which gives a strided map.
+  /// A cell of 0 takes the whole axis to 0.
   View cell;
   /// Optional int64 [K, D] on the host. The points are then the n * K sums, and those that are not multiples of
   /// `cell` are dropped rather than rounded, which gives a generated map.
@@ -39,6 +44,20 @@ struct CoordinateSource {
   View voxel_size = {};
   /// Optional uint8 [n]. Rows where it is 0 are dropped, which gives a pruned map.
   View keep = {};
+
+  // For grids in which each level counts its own cells from 0, as a dense array does. A point is multiplied, displaced,
+  // taken to its cell and compared with the bounds, in that order.
+
+  View multiplier = {};   ///< Optional int64 [D] on the host, at least 1.
+  bool in_cells = false;  ///< Divides the points by `cell`, once they are multiples of it.
+  View bounds = {};       ///< Optional int64 [1 + D] on the host. Points outside 0 .. bounds - 1 are dropped.
+
+  /// Takes the rows of `coordinates` by ascending batch index, so that the map's rows ascend too.
+  bool by_batch = false;
+  /// Rounds floating-point batch indices to the nearest integer, as `locate_points` does, and not down.
+  bool nearest_batch = false;
+  /// Optional int32 on the device, whose first element says how many rows of `coordinates` are in use.
+  View count = {};
 };
 
 /// Optional results of `build_coordinate_map`, both int64 [points].

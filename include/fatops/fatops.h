@@ -15,5 +15,6 @@
 #include "fatops/memory.h"
 #include "fatops/normalize_rows.h"
 #include "fatops/owned_maps.h"
+#include "fatops/owned_network.h"
 #include "fatops/sparse_conv.h"
 #include "fatops/upfirdn2d.h"

@@ -1,12 +1,11 @@
 // Coordinate maps, kernel maps and row links that allocate and own their arrays.
 #pragma once
 
-#include <algorithm>
 #include <utility>
 #include <vector>
 
 #include "fatops/array.h"
-#include "fatops/coordinates.h"
+#include "fatops/maps.h"
 #include "fatops/reduce_rows.h"
 
 namespace fatops {
@@ -32,6 +31,32 @@ inline Array cube_displacements(int64_t dimension, int64_t size, int64_t step = 
   return Array::from_host(values.data(), DType::i64, Device::cpu(), {volume, dimension});
 }
 
+/// An `Allocator` that makes an `Array` for each request, and keeps them all.
+class ArrayAllocator {
+ public:
+  Allocator allocator() { return {allocate, this}; }
+
+  /// The array that holds `view`, cut to its rows.
+  Array array_of(const View& view) const {
+    for (const Array& array : arrays_) {
+      if (array.view().data == view.data) return array.first_rows(view.sizes[0]);
+    }
+    return {view.dtype, view.device, {view.sizes, view.sizes + view.rank}};  // An empty one has no memory.
+  }
+
+ private:
+  static void* allocate(const View& form, void* state) {
+    try {
+      const std::vector<int64_t> sizes(form.sizes, form.sizes + form.rank);
+      return static_cast<ArrayAllocator*>(state)->arrays_.emplace_back(form.dtype, form.device, sizes).view().data;
+    } catch (const std::exception&) {
+      return nullptr;
+    }
+  }
+
+  std::vector<Array> arrays_;
+};
+
 /// A `CoordinateMap` with its arrays.
 struct OwnedCoordinateMap {
   Array coordinates;
@@ -39,48 +64,31 @@ struct OwnedCoordinateMap {
   Array unique_index;
   Array inverse;
 
-  /// Builds the map of `source` on `run`'s device.
+  /// Builds the map of `source` on its device.
   OwnedCoordinateMap(Runner& run, const CoordinateSource& source) {
-    const int64_t copies = source.displacements.present() ? source.displacements.sizes[0] : 1;
-    const int64_t points = source.coordinates.sizes[0] * copies;
-    coordinates = Array(DType::i32, run.device(), {points, source.coordinates.sizes[1]});
-    table = Array(DType::i32, run.device(), {coordinate_table_size(points)});
-    unique_index = Array(DType::i64, run.device(), {points});
-    inverse = Array(DType::i64, run.device(), {points});
-    int64_t unique = 0;
-    run(build_coordinate_map, source, CoordinateMap{coordinates, table}, CoordinateIndices{unique_index, inverse},
-        &unique);
-    coordinates = coordinates.first_rows(unique);
-    unique_index = unique_index.first_rows(unique);
+    const MapRecipe recipe{source, -1, true};
+    BuiltMap built;
+    ArrayAllocator memory;
+    run(build_coordinate_maps, &recipe, &built, 1, memory.allocator());
+    coordinates = memory.array_of(built.map.coordinates);
+    table = memory.array_of(built.map.table);
+    unique_index = memory.array_of(built.indices.unique_index);
+    inverse = memory.array_of(built.indices.inverse);
   }
 
   int64_t rows() const { return coordinates.view().sizes[0]; }
   operator CoordinateMap() const { return {coordinates, table}; }
 };
 
-/// A `KernelMap` with its arrays, complete for the forward pass and both gradients.
+/// A `KernelMap` with its arrays.
 class OwnedKernelMap {
  public:
-  /// Pairs each `output` row u with the `input` rows at `u + displacements[j]` (int64 [K, D] on the host).
+  /// Pairs each `output` row u with the `input` rows at `u + displacements[j]` (int64 [K, D] on the host). By default
+  /// it is complete for the forward pass and both gradients; `{true, false, false}` is enough for inference.
   /// For a transposed convolution, build the map from the fine to the coarse side and take `map().transposed()`.
   OwnedKernelMap(Runner& run, const OwnedCoordinateMap& input, const OwnedCoordinateMap& output,
-                 const Array& displacements) {
-    const int64_t volume = displacements.view().sizes[0];
-    const auto indices = [&](const std::vector<int64_t>& sizes) {
-      return arrays_.emplace_back(DType::i32, run.device(), sizes).view();
-    };
-    map_.forward = {indices({output.rows(), volume}), indices({output.rows()})};
-    run(find_neighbors, output.coordinates, input, displacements, map_.forward);
-
-    std::vector<int64_t> negated = displacements.to_host<int64_t>();
-    for (int64_t& value : negated) value = -value;
-    map_.backward = {indices({input.rows(), volume}), indices({input.rows()})};
-    run(find_neighbors, input.coordinates, output,
-        dense_view(negated.data(), DType::i64, Device::cpu(), displacements.view().sizes, 2), map_.backward);
-
-    const int64_t capacity = std::min(input.rows(), output.rows());
-    map_.pairs = {indices({volume, capacity}), indices({volume, capacity}), indices({volume})};
-    run(list_pairs, map_.forward.neighbors, map_.pairs);
+                 const Array& displacements, const KernelMapParts& parts = {}) {
+    run(complete_kernel_map, KernelMapRecipe{input, output, displacements}, parts, &map_, memory_.allocator());
   }
 
   const KernelMap& map() const { return map_; }
@@ -88,7 +96,7 @@ class OwnedKernelMap {
 
  private:
   KernelMap map_;
-  std::vector<Array> arrays_;
+  ArrayAllocator memory_;
 };
 
 /// `RowLinks` with their arrays, complete for both directions.

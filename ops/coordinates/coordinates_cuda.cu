@@ -1,4 +1,6 @@
 // A scan's maps take less time than their launches do, so there are few, and each overlaps the one before it.
+#include <optional>
+
 #include "coordinates/host_tables.cuh"
 #include "coordinates/problem.h"
 #include "core/cuda/block_sum.cuh"
@@ -47,6 +49,7 @@ struct AtomicExchange {
   }
 };
 
+// Laid out as `CoordinateMap::count`.
 struct Totals {
   uint32_t rows;
   uint32_t first_bad_point;
@@ -64,23 +67,39 @@ struct BuildScratch {
 };
 
 struct BuildTables {
-  int64_t cell, displacements, voxel_size;
+  int64_t cell, displacements, voxel_size, multiplier, bounds;
 };
+
+__device__ __forceinline__ void unpack_tables(BuildProblem& problem, const Parcel& parcel, const BuildTables& at) {
+  const int64_t* tables = unpack(parcel);
+  const auto table = [&](int64_t first) { return first < 0 ? nullptr : tables + first; };
+  problem.cell = table(at.cell);
+  problem.displacements = table(at.displacements);
+  problem.voxel_size = reinterpret_cast<const double*>(table(at.voxel_size));
+  problem.multiplier = table(at.multiplier);
+  problem.bounds = table(at.bounds);
+}
+
+__global__ void batch_keys_kernel(BuildProblem problem, const FATOPS_GRID_CONSTANT Parcel parcel, const BuildTables at,
+                                  uint32_t* keys, int32_t* rows) {
+  unpack_tables(problem, parcel, at);
+  const int64_t row = global_thread();
+  if (row >= problem.source_rows.room) return;
+  keys[row] = problem.batch_key(row);
+  rows[row] = static_cast<int32_t>(row);
+}
 
 // Also empties the hash table.
 __global__ void make_points_kernel(BuildProblem problem, const BuildScratch scratch,
                                    const FATOPS_GRID_CONSTANT Parcel parcel, const BuildTables at) {
   pdl_launch_dependents();
-  const int64_t* tables = unpack(parcel);
-  problem.cell = at.cell < 0 ? nullptr : tables + at.cell;
-  problem.displacements = at.displacements < 0 ? nullptr : tables + at.displacements;
-  problem.voxel_size = at.voxel_size < 0 ? nullptr : reinterpret_cast<const double*>(tables + at.voxel_size);
+  unpack_tables(problem, parcel, at);
   const int64_t point = global_thread();
   for (int64_t slot = point; slot <= problem.table.last; slot += int64_t{gridDim.x} * kThreads)
     problem.table.slots[slot] = kEmpty;
   if (point == 0) scratch.totals->first_bad_point = kEmpty;
   if (point >= problem.points) return;
-  const auto outcome = problem.make_point(point, scratch.points + point * problem.columns);
+  const auto outcome = problem.make_point(problem.point_at(point), scratch.points + point * problem.columns);
   scratch.slots[point] = outcome == BuildProblem::Outcome::kept      ? 0
                          : outcome == BuildProblem::Outcome::dropped ? kEmpty
                                                                      : kOutOfRange;
@@ -92,7 +111,7 @@ __global__ void insert_kernel(const BuildProblem problem, const BuildScratch scr
   const int64_t point = global_thread();
   if (point >= problem.points) return;
   const uint32_t state = scratch.slots[point];
-  if (state == kOutOfRange) atomicMin(&scratch.totals->first_bad_point, point);
+  if (state == kOutOfRange) atomicMin(&scratch.totals->first_bad_point, problem.point_at(point));
   scratch.slots[point] =
       state == 0 ? problem.table.insert<AtomicExchange>(scratch.points, problem.columns, point) : kEmpty;
 }
@@ -111,17 +130,22 @@ __global__ void __launch_bounds__(kThreads) mark_firsts_kernel(const BuildProble
   scratch.ranks[point] = static_cast<uint8_t>(sums.before);
 }
 
-// Writes the rows, and turns the table's point numbers into row numbers.
+// Writes the rows and their padding, and turns the table's point numbers into row numbers.
 __global__ void compact_kernel(const BuildProblem problem, const BuildScratch scratch) {
   pdl_wait();
   const int64_t point = global_thread();
   if (point >= problem.points) return;
+  if (problem.count != nullptr && point >= scratch.totals->rows && point < problem.capacity) {
+    for (int column = 0; column < problem.columns; ++column) problem.coordinates[point * problem.columns + column] = -1;
+    if (problem.unique_index != nullptr) problem.unique_index[point] = -1;
+  }
   const uint32_t first = scratch.firsts[point];
   const int64_t row = first == kEmpty ? -1 : int64_t{scratch.block_starts[first / kThreads]} + scratch.ranks[first];
-  if (problem.inverse != nullptr) problem.inverse[point] = row;
+  if (problem.inverse != nullptr) problem.inverse[problem.point_at(point)] = row;
   if (first != point) return;
-  if (problem.unique_index != nullptr) problem.unique_index[row] = point;
   if (row != point) problem.table.slots[scratch.slots[point]] ^= first ^ static_cast<uint32_t>(row);
+  if (row >= problem.capacity) return;
+  if (problem.unique_index != nullptr) problem.unique_index[row] = problem.point_at(point);
   for (int column = 0; column < problem.columns; ++column) {
     problem.coordinates[row * problem.columns + column] = scratch.points[point * problem.columns + column];
   }
@@ -129,31 +153,44 @@ __global__ void compact_kernel(const BuildProblem problem, const BuildScratch sc
 
 constexpr int kSearchRounds = 4;  // They share the cost of unpacking.
 
+// Where a search leaves its rows for the sort. A key is the search's number, and then the high bits of the row's rank.
+struct SortInput {
+  uint32_t* keys;
+  int32_t* rows;
+  uint32_t prefix;
+  int dropped_bits;
+};
+
 // A group of lanes takes a row and a lane an offset, so the row's entries are one coalesced store and its mask one
-// vote. `Columns` is 0 where it is not known at compile time.
+// vote. `Columns` is 0 where it is not known at compile time, or there is a stride. The searches of a batch do not
+// depend on each other, so they run side by side and wait only at their ends.
 template <int Columns>
 __global__ void search_kernel(SearchProblem problem, const FATOPS_GRID_CONSTANT Parcel parcel, int lane_bits,
-                              uint32_t* ranks, int32_t* rows) {
+                              const SortInput sort) {
   pdl_launch_dependents();
   if constexpr (Columns > 0) problem.columns = Columns;
   problem.displacements = unpack(parcel);
+  const bool has_stride = Columns == 0 && problem.stride != nullptr;
+  problem.stride = has_stride ? problem.displacements + int64_t{problem.volume} * (problem.columns - 1) : nullptr;
   const int lanes = 1 << lane_bits;
   const int lane = warp_lane() & (lanes - 1), first_offset = problem.bits.offset_of(lane);
 #pragma unroll 1
   for (int round = 0; round < kSearchRounds; ++round) {
     const int64_t row = ((int64_t{blockIdx.x} * kSearchRounds + round) * kThreads + block_thread()) >> lane_bits;
+    const bool exists = row < problem.rows.room, is_used = problem.rows.has(row);
     bool found = false;
-    for (int offset = first_offset; row < problem.rows && offset < problem.volume; offset += lanes) {
-      const int neighbor = problem.find(row, offset);
+    for (int offset = first_offset; exists && offset < problem.volume; offset += lanes) {
+      const int neighbor = is_used ? problem.find(row, offset) : -1;
       problem.neighbors[row * problem.volume + offset] = neighbor;
       found = found || neighbor >= 0;
     }
     const uint32_t mask = __ballot_sync(kWholeWarp, found) >> (warp_lane() - lane) & kWholeWarp >> (kWarpSize - lanes);
-    if (row < problem.rows && lane == 0) {
-      ranks[row] = gray_rank(mask);
-      rows[row] = static_cast<int32_t>(row);
+    if (exists && lane == 0) {
+      sort.keys[row] = sort.prefix | gray_rank(mask) >> sort.dropped_bits;
+      sort.rows[row] = is_used ? static_cast<int32_t>(row) : -1;
     }
   }
+  pdl_wait();
 }
 
 __global__ void locate_kernel(LocateProblem problem, const FATOPS_GRID_CONSTANT Parcel parcel) {
@@ -201,43 +238,75 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-BuildResult build_cuda(const BuildProblem& problem, Call& call) {
+BuildResult build_cuda(BuildProblem problem, Call& call) {
   const int axes = problem.columns - 1;
   HostTables tables;
-  const BuildTables at{tables.add(problem.cell, axes),
-                       tables.add(problem.displacements, int64_t{problem.copies} * axes),
-                       tables.add(problem.voxel_size, axes)};
+  const BuildTables at{tables.add(problem.cell, axes), tables.add(problem.displacements, int64_t{problem.copies} * axes),
+                       tables.add(problem.voxel_size, axes), tables.add(problem.multiplier, axes),
+                       tables.add(problem.bounds, problem.columns)};
   tables.reserve(call);
+  const int64_t source_rows = problem.source_rows.room;
+  std::optional<PairSort> by_batch;
+  if (problem.by_batch) by_batch.emplace(call, source_rows, 32);
+  auto* visits = problem.by_batch ? call.scratch<int32_t>(source_rows) : nullptr;
   const Grid grid = grid_for(greater<int64_t>(problem.points, 1), kThreads);
-  const BuildScratch scratch{call.scratch<int32_t>(problem.points * problem.columns),
-                             call.scratch<uint32_t>(problem.points),
-                             call.scratch<uint32_t>(problem.points),
-                             call.scratch<uint8_t>(problem.points),
-                             call.scratch<uint32_t>(grid.blocks),
-                             call.scratch<Totals>(1)};
+  const BuildScratch scratch{
+      call.scratch<int32_t>(problem.points * problem.columns),
+      call.scratch<uint32_t>(problem.points),
+      call.scratch<uint32_t>(problem.points),
+      call.scratch<uint8_t>(problem.points),
+      call.scratch<uint32_t>(grid.blocks),
+      problem.count != nullptr ? reinterpret_cast<Totals*>(problem.count) : call.scratch<Totals>(1)};
   if (!call.start("hash table")) return {};
-  launch(call, make_points_kernel, grid, problem, scratch, tables.send(call), at);
+  const Parcel parcel = tables.send(call);
+  if (by_batch) {
+    launch(call, batch_keys_kernel, grid_for(source_rows, kThreads), problem, parcel, at, by_batch->keys(),
+           by_batch->values());
+    by_batch->run(call, source_rows, visits);
+    problem.visits = visits;
+  }
+  launch(call, make_points_kernel, grid, problem, scratch, parcel, at);
   launch(call, insert_kernel, grid.with_pdl(), problem, scratch);
   launch(call, mark_firsts_kernel, grid.with_pdl(), problem, scratch);
   launch(call, scan_kernel, Grid{1, kScanThreads}.with_pdl(), scratch.block_starts, grid.blocks, &scratch.totals->rows,
          kEmpty);
   launch(call, compact_kernel, grid.with_pdl(), problem, scratch);
+  if (problem.count != nullptr) return {};
   Totals totals{};
   gpu_copy(&totals, scratch.totals, sizeof(totals), call.stream());
   return {totals.rows, totals.first_bad_point == kEmpty ? -1 : int64_t{totals.first_bad_point}};
 }
 
-void search_cuda(const SearchProblem& problem, Call& call) {
-  HostTables tables;
-  tables.add(problem.displacements, int64_t{problem.volume} * (problem.columns - 1));
-  tables.reserve(call);
-  const PairSort by_mask(call, problem.rows, lesser(problem.volume, kWarpSize));
+void search_cuda(const SearchBatch& batch, Call& call) {
+  const size_t count = batch.searches.size();
+  std::vector<HostTables> tables(count);
+  int widest = 1;
+  for (size_t index = 0; index < count; ++index) {
+    const SearchProblem& problem = batch.searches[index];
+    tables[index].add(problem.displacements, int64_t{problem.volume} * (problem.columns - 1));
+    tables[index].add(problem.stride, problem.columns - 1);
+    tables[index].reserve(call);
+    widest = greater(widest, problem.volume);
+  }
+  const int prefix_bits = log2_ceil(static_cast<int64_t>(count)), rank_bits = lesser(widest, kWarpSize - prefix_bits);
+  const PairSort by_mask(call, batch.rows, prefix_bits + rank_bits);
   if (!call.start("hash table")) return;
-  const int lane_bits = lesser(log2_ceil(problem.volume), 5);
-  launch(call, problem.columns == 4 ? search_kernel<4> : search_kernel<0>,
-         grid_for(ceil_div(problem.rows << lane_bits, kSearchRounds), kThreads), problem, tables.send(call), lane_bits,
-         by_mask.keys(), by_mask.values());
-  by_mask.run(call, problem.rows, problem.order);
+  PdlChain chain;
+  SortInput sort{by_mask.keys(), by_mask.values(), 0, 0};
+  for (size_t index = 0; index < count; ++index) {
+    const SearchProblem& problem = batch.searches[index];
+    const int lane_bits = lesser(log2_ceil(problem.volume), 5);
+    sort.prefix = static_cast<uint32_t>(uint64_t{index} << rank_bits);
+    sort.dropped_bits = greater(lesser(problem.volume, kWarpSize) - rank_bits, 0);
+    const Parcel parcel = tables[index].send(call);
+    if (parcel.uploaded != nullptr) chain = {};  // The search reads what the upload writes.
+    launch(call, problem.columns == 4 && problem.stride == nullptr ? search_kernel<4> : search_kernel<0>,
+           chain.next(grid_for(ceil_div(problem.rows.room << lane_bits, kSearchRounds), kThreads)), problem, parcel,
+           lane_bits, sort);
+    sort.keys += problem.rows.room;
+    sort.rows += problem.rows.room;
+  }
+  by_mask.run(call, batch.rows, batch.orders);
 }
 
 void locate_cuda(const LocateProblem& problem, Call& call) {

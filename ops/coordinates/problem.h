@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <vector>
 
 #include "coordinates/hash_table.h"
 #include "core/call.h"
@@ -37,17 +38,34 @@ struct AnyNumbers {
   }
 };
 
+// The rows in use of an array that may be padded, whose count only the device knows.
+struct RowsInUse {
+  int64_t room;
+  const int32_t* count;  // Null if all are.
+
+  FATOPS_INLINE bool has(int64_t row) const { return row < room && (count == nullptr || row < *count); }
+};
+
 struct BuildProblem {
   AnyNumbers source;
+  RowsInUse source_rows;
   const uint8_t* keep;
   int64_t points;
   int columns;
   int copies;  // Points per source row.
-  // [D], [copies, D] and [D], or null. On the host until a GPU kernel unpacks them.
+  // [D], [copies, D], [D], [D] and [1 + D], or null. On the host until a GPU kernel unpacks them.
   const int64_t* cell;
   const int64_t* displacements;
   const double* voxel_size;
+  const int64_t* multiplier;
+  const int64_t* bounds;
+  bool in_cells;
+  bool nearest_batch;
+  bool by_batch;
+  const int32_t* visits;  // With `by_batch`, the source rows in the order in which they are taken.
 
+  int64_t capacity;  // The rows of `coordinates`.
+  int32_t* count;    // As `CoordinateMap::count`. If it is null, the host waits for a `BuildResult`.
   int32_t* coordinates;
   HashTable table;
   int64_t* unique_index;
@@ -58,31 +76,50 @@ struct BuildProblem {
   FATOPS_INLINE int64_t source_value(int64_t index, int column) const {
     if (voxel_size == nullptr) return source.integer(index);
     const double value = source.real(index), size = column > 0 ? voxel_size[column - 1] : 1;
+    if (column == 0 && nearest_batch) return round_down(value + 0.5);
     // Dividing as the caller's array library would puts points on a voxel's border on the same side.
     const bool is_wide = source.is_integer() || source.dtype == DType::f64;
     return round_down(is_wide ? value / size : static_cast<float>(value) / static_cast<float>(size));
   }
 
+  // Sorts as the row's batch index does, with padding last.
+  FATOPS_INLINE uint32_t batch_key(int64_t row) const {
+    return source_rows.has(row) ? static_cast<uint32_t>(source_value(row * columns, 0)) ^ 0x80000000U : UINT32_MAX;
+  }
+
+  // The caller's number for the point that is taken at `position`.
+  FATOPS_INLINE uint32_t point_at(uint32_t position) const {
+    return visits == nullptr ? position : visits[position / copies] * copies + position % copies;
+  }
+
   // Writes the coordinate of point `index`.
   FATOPS_INLINE Outcome make_point(uint32_t index, int32_t* point) const {
-    const int64_t first = int64_t{index / copies} * columns;
-    if (keep != nullptr && keep[index / copies] == 0) return Outcome::dropped;
-    Outcome outcome = Outcome::kept;
+    const int64_t row = index / copies;
+    if (!source_rows.has(row) || (keep != nullptr && keep[row] == 0)) return Outcome::dropped;
+    bool is_kept = true;
     for (int column = 0; column < columns; ++column) {
-      int64_t value = source_value(first + column, column);
+      int64_t value = source_value(row * columns + column, column);
       if (!fits_int32(value)) return Outcome::out_of_range;
-      if (column > 0 && displacements != nullptr) {
-        value += displacements[int64_t{index % copies} * (columns - 1) + column - 1];
-      }
-      if (column > 0 && cell != nullptr) {
-        const int32_t excess = excess_over_cell(value, cell[column - 1]);
-        if (displacements != nullptr && excess != 0) outcome = Outcome::dropped;
-        value -= excess;
-      }
-      if (!fits_int32(value)) outcome = Outcome::dropped;
+      if (column > 0) is_kept &= move(value, column - 1, index % copies);
+      if (bounds != nullptr) is_kept &= value >= 0 && value < bounds[column];
       point[column] = static_cast<int32_t>(value);
     }
-    return outcome;
+    return is_kept ? Outcome::kept : Outcome::dropped;
+  }
+
+  // Takes a position along one axis to the new map's grid. Returns false if it has no place there.
+  FATOPS_INLINE bool move(int64_t& value, int axis, int64_t copy) const {
+    if (multiplier != nullptr) value *= multiplier[axis];
+    if (displacements != nullptr) value += displacements[copy * (columns - 1) + axis];
+    if (!fits_int32(value)) return false;
+    if (cell == nullptr) return true;
+    if (cell[axis] == 0) {
+      value = 0;
+      return true;
+    }
+    const int32_t excess = excess_over_cell(value, cell[axis]);
+    value = in_cells ? floor_div(static_cast<int32_t>(value), static_cast<int32_t>(cell[axis])) : value - excess;
+    return fits_int32(value) && (displacements == nullptr || excess == 0);
   }
 };
 
@@ -104,23 +141,50 @@ struct MaskBits {
   }
 };
 
+// A displaced point on a grid that counts in other cells: `stride` times as fine or, if `divides`, as coarse.
+struct RescaledPoint {
+  const int32_t* values;
+  int columns;
+  const int64_t* shift;
+  const int64_t* stride;
+  bool divides;
+
+  FATOPS_INLINE int64_t at(int column) const {
+    if (column == 0) return values[0];
+    const int64_t step = stride[column - 1];
+    if (!divides) return values[column] * step + shift[column - 1];
+    const int64_t value = values[column] + shift[column - 1];
+    return value % step == 0 ? value / step : kOutside;
+  }
+};
+
 struct SearchProblem {
   const int32_t* queries;
-  int64_t rows;
+  RowsInUse rows;
   int columns;
   int volume;
   const int64_t* displacements;
+  const int64_t* stride;  // [D] or null; see `RescaledPoint`.
+  bool divides;
   const int32_t* keys;
   int64_t key_rows;
   HashTable table;
   int32_t* neighbors;
-  int32_t* order;
   MaskBits bits;
 
   FATOPS_INLINE int find(int64_t row, int offset) const {
-    const Point point{queries + row * columns, columns, displacements + int64_t{offset} * (columns - 1)};
-    return table.find(point, keys, key_rows);
+    const int32_t* query = queries + row * columns;
+    const int64_t* shift = displacements + int64_t{offset} * (columns - 1);
+    if (stride != nullptr) return table.find(RescaledPoint{query, columns, shift, stride, divides}, keys, key_rows);
+    return table.find(Point{query, columns, shift}, keys, key_rows);
   }
+};
+
+// Searches whose rows are ordered by one sort. `orders` has each one's rows in turn, with -1 for padding.
+struct SearchBatch {
+  std::vector<SearchProblem> searches;
+  int64_t rows;
+  int32_t* orders;
 };
 
 // A corner of the cell that holds a point. Bit a of `corner` picks the upper end of axis a.
@@ -153,6 +217,7 @@ struct CellCorner {
 
 struct LocateProblem {
   AnyNumbers points;
+  RowsInUse in_use;
   int64_t corners;  // Of all points.
   int columns;
   int corner_bits;
@@ -166,7 +231,7 @@ struct LocateProblem {
   FATOPS_INLINE void locate(int64_t index) const {
     const int64_t point = index >> corner_bits;
     const CellCorner corner{points, point * columns, columns, cell, static_cast<int>(index - (point << corner_bits))};
-    const int row = table.find(corner, keys, key_rows);
+    const int row = in_use.has(point) ? table.find(corner, keys, key_rows) : -1;
     rows[index] = row;
     if (weights) weights.store(index, row < 0 ? 0 : corner.weight());
   }
@@ -196,13 +261,13 @@ struct PairProblem {
 };
 
 // Hashing is bound by memory latency, not arithmetic, so the host has one form for every instruction set.
-BuildResult build_on_host(const BuildProblem& problem, Call& call);
-void search_on_host(const SearchProblem& problem, Call& call);
+BuildResult build_on_host(BuildProblem problem, Call& call);
+void search_on_host(const SearchBatch& batch, Call& call);
 void locate_on_host(const LocateProblem& problem, Call& call);
 void list_pairs_on_host(const PairProblem& problem, Call& call);
 
-BuildResult build_cuda(const BuildProblem& problem, Call& call);
-void search_cuda(const SearchProblem& problem, Call& call);
+BuildResult build_cuda(BuildProblem problem, Call& call);
+void search_cuda(const SearchBatch& batch, Call& call);
 void locate_cuda(const LocateProblem& problem, Call& call);
 void list_pairs_cuda(const PairProblem& problem, Call& call);
 

@@ -10,4 +10,6 @@ PYBIND11_MODULE(_native, module) {
   bind_runtime(module);
   bind_arrays(module);
   bind_operators(module);
+  bind_maps(module);
+  bind_network(module);
 }

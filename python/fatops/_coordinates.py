@@ -9,11 +9,12 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple, Sequence
 
+from fatops import _native
 from fatops._arguments import Array, as_float, as_int, as_ints, expect_rank
 from fatops._backends.operator import backend_of
 from fatops._cached import Cached, cache_type
 from fatops._offsets import MAX_DIMENSION, Displacements, displacements_of
-from fatops._ops.coordinates import BUILD_MAP, FIND_NEIGHBORS, LIST_PAIRS, LOCATE_POINTS
+from fatops._ops.coordinates import LOCATE_POINTS
 
 MAX_CORNER_AXES = 16
 _STATE = ("coordinates", "_table", "unique_index", "inverse", "tensor_stride")
@@ -69,17 +70,15 @@ def _hash_rows(
         )
     if keep is not None and str(keep.dtype).endswith("bool"):
         keep = keep.view(backend.dtypes[-1])
-    arrays = MapArrays(*BUILD_MAP(source, keep, cell, displacements, voxel_size))
+    if hasattr(source, "resolve_neg"):  # PyTorch may hold a negation back, and DLPack would drop it.
+        source = source.resolve_neg()
+    shifts = [value for row in displacements or () for value in row]
+    arrays = MapArrays(*backend.run_function(_native.build_map, source, keep, cell or (), shifts, voxel_size))
     return kind(arrays), arrays.coordinates.shape[0]
 
 
 def _locate_points(points: Array, among: CoordinateMap, cell: list[int], weight_dtype: Any) -> tuple[Array, Array]:
     return LOCATE_POINTS(points, *among._arrays()[:2], cell, weight_dtype)
-
-
-def _find_neighbors(rows: CoordinateMap, among: CoordinateMap, displacements: list[list[int]]) -> NeighborTable:
-    neighbors, order = FIND_NEIGHBORS(rows._arrays().coordinates, *among._arrays()[:2], displacements)
-    return NeighborTable(neighbors, order, False)
 
 
 class CoordinateMap:
@@ -202,6 +201,13 @@ class CoordinateMap:
         result._build(*arguments, **keywords)
         return result
 
+    @classmethod
+    def _of_unique(cls, arrays: MapArrays, tensor_stride: Sequence[int]) -> CoordinateMap:
+        """For arrays that have just been built on the current stream."""
+        result = cls.__new__(cls)
+        result.__setstate__(dict(zip(_STATE, (*arrays, tuple(tensor_stride)))))
+        return result
+
     def _build(
         self,
         source: Array,
@@ -239,29 +245,38 @@ class _Links:
 
     def part(self, index: int) -> Any:
         part = self.parts[index]
-        return self.maps[0]._cached.complete(self._build, index) if part is None else part.get()
+        return self.maps[0]._cached.complete(self._build, (index,))[0] if part is None else part.get()
 
-    def start(self, index: int) -> None:
-        """Builds a part ahead of its use, unless it could not be kept."""
+    def with_pairs(self, side: int) -> Sequence[Any]:
+        """A side's table and the pairs, which the gradients need together."""
+        table, pairs = self.parts[side], self.parts[_PAIRS]
+        if table is None or pairs is None:
+            return self.maps[0]._cached.complete(self._build, (side, _PAIRS))
+        return table.get(), pairs.get()
+
+    def start(self, *indices: int) -> None:
+        """Builds parts ahead of their use, unless they could not be kept."""
         rows = self.maps[0]._cached
         if not rows.is_capturing(rows.value[0]):
-            self.part(index)
+            rows.complete(self._build, indices)
 
-    def _build(self, index: int) -> Any:
-        fine, coarse = self.maps
-        value: Any
-        if index == _PAIRS:
-            value = LIST_PAIRS(self.part(1).neighbors, min(len(fine), len(coarse)))
-        elif index == 1:
-            value = _find_neighbors(coarse, fine, self.displacements.rows)
-        elif fine is coarse and self.displacements.symmetric:
-            value = self.part(1)._replace(mirrored=True)
-        else:
-            value = _find_neighbors(fine, coarse, self.displacements.negated)
-        kind = type(fine._cached)
-        if not kind.is_capturing(value[0]):
-            self.parts[index] = kind(value)
-        return value
+    def _build(self, indices: Sequence[int]) -> list[Any]:
+        """The library decides what else those parts need, and whether a table can serve as its own reverse."""
+        values = [part and part.get() for part in self.parts]
+        wanted = [index in indices and values[index] is None for index in (1, 0, _PAIRS)]
+        fine, coarse = (rows._arrays()[:2] for rows in self.maps)
+        known = (None, None) if values[1] is None else values[1][:2]
+        built = backend_of("coordinates", fine[0]).run_function(
+            _native.complete_kernel_map, *fine, *coarse, *known, self.displacements.flat, wanted
+        )
+        kind = type(self.maps[0]._cached)
+        is_kept = not kind.is_capturing(fine[0])
+        for index, value in enumerate([NeighborTable(*built[2:5]), NeighborTable(built[0], built[1], False), tuple(built[5:])]):
+            if values[index] is None and value[0] is not None:
+                values[index] = value
+                if is_kept:
+                    self.parts[index] = kind(value)
+        return [values[index] for index in indices]
 
 
 class KernelMap:
@@ -299,8 +314,7 @@ class KernelMap:
         fine, coarse = (output, input) if transposed else (input, output)
         self._build(fine, coarse, displacements_of(kernel_size, dilation, offsets, fine.tensor_stride), transposed)
         if backward:
-            self._links.start(1 - self._output_side)
-            self._links.start(_PAIRS)
+            self._links.start(1 - self._output_side, _PAIRS)
 
     def __repr__(self) -> str:
         return f"KernelMap({len(self.input)} to {len(self.output)} rows, {self.volume} offsets)"
@@ -357,7 +371,6 @@ class KernelMap:
 
     def _backward_map(self) -> tuple[Any, ...]:
         """Whether the reverse table is mirrored, its two arrays, and the pairs' inputs, outputs and counts."""
-        links, side = self._links, self._output_side
-        neighbors, order, mirrored = links.part(1 - side)
-        pairs = links.part(_PAIRS)
+        side = self._output_side
+        (neighbors, order, mirrored), pairs = self._links.with_pairs(1 - side)
         return mirrored, neighbors, order, pairs[1 - side], pairs[side], pairs[2]

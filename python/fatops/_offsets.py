@@ -57,8 +57,11 @@ class Displacements:
         self.rows = [[value * step for value, step in zip(offset, steps)] for offset in offsets]
         if max(steps) > 2**31:
             self.rows = [[max(-_FAR, min(value, _FAR)) for value in row] for row in self.rows]
-        self.negated = [[-value for value in row] for row in self.rows]
-        self.symmetric = self.negated[::-1] == self.rows
+        self.flat = tuple(value for row in self.rows for value in row)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        ones = [1] * len(state["rows"][0])
+        Displacements.__init__(self, state["rows"], ones, ones)
 
 
 def displacements_of(kernel_size: Any, dilation: Any, offsets: Any, tensor_stride: Sequence[int]) -> Displacements:

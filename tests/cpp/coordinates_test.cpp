@@ -176,7 +176,7 @@ TEST_P(Coordinates, MatchesOnRandomProblems) {
   });
 }
 
-TEST_P(Coordinates, RefusesPointsBeyondInt32AndEmptyCells) {
+TEST_P(Coordinates, RefusesPointsBeyondInt32AndNegativeCells) {
   const auto error_of = [&](const CoordinateSource& source) -> std::string {
     try {
       return "no error, and rows: " + std::to_string(OwnedCoordinateMap(run, source).rows());
@@ -187,7 +187,7 @@ TEST_P(Coordinates, RefusesPointsBeyondInt32AndEmptyCells) {
   };
   const Array far = to_array({{1, 2}, {0, 0x1p31}}, DType::i64, device());
   EXPECT_TRUE(mentions(error_of({far, {}, {}}), {"coordinates", "int32"}));
-  EXPECT_TRUE(mentions(error_of({far, host_table({{1}, {0}}), {}}), {"cell", "got 0"}));
+  EXPECT_TRUE(mentions(error_of({far, host_table({{1}, {-1}}), {}}), {"cell", "got -1"}));
 }
 
 FATOPS_TEST_ONE_DTYPE(Coordinates);

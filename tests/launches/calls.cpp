@@ -7,6 +7,7 @@
 #include "draw.h"
 #include "dry_device.h"
 #include "fatops/fatops.h"
+#include "network_file.h"
 
 namespace fatops::launches {
 namespace {
@@ -188,6 +189,15 @@ void call_normalize_rows(Trial& trial) {
             BatchNormGradients{output, statistic});
 }
 
+// With a capacity, since the described GPU counts no rows.
+void call_network(Trial& trial) {
+  const std::string file = tests::zero_weights(trial.dtype).file(tests::sample_graph(trial.dtype));
+  const int64_t points = trial.size(22), capacity = trial.size(22);
+  NetworkRunner run({tests::in_memory(file), Device::cuda()}, trial.any_context());
+  run({trial.array({points, 3}), Trial::array({points, 4}, DType::i32), Trial::array({4}, DType::i32),
+       host_table({capacity}, {1})});
+}
+
 void call_flow_operators(Trial& trial) {
   const Sizes sizes = trial.frame_sizes(trial.size(10));
   const auto frames = [&](int64_t channels) { return trial.planes({sizes[0], channels, sizes[2], sizes[3]}); };
@@ -217,7 +227,7 @@ void call_correlation(Trial& trial) {
 int call_everything() {
   int failures = 0;
   for (const auto call : {call_bias_act, call_upfirdn2d, call_filtered_lrelu, call_deform_attn, call_sparse_conv,
-                          call_reduce_rows, call_normalize_rows, call_flow_operators, call_correlation}) {
+                          call_reduce_rows, call_normalize_rows, call_network, call_flow_operators, call_correlation}) {
     for (unsigned seed = 0; seed < kProblems; ++seed) {
       try {
         Trial trial(seed);

@@ -32,8 +32,10 @@ int toolkit_version() { return 0; }
 int gpu_count() { return 1; }
 
 // Addresses that no process maps, so that host code which reads an operand crashes.
+constexpr uintptr_t kFirstAddress = uintptr_t{1} << 60;
+
 void* gpu_allocate(size_t bytes) {
-  static uintptr_t next = uintptr_t{1} << 60;
+  static uintptr_t next = kFirstAddress;
   const uintptr_t address = next;
   next += round_up<uintptr_t>(bytes + 1, 256);
   return reinterpret_cast<void*>(address);
@@ -42,7 +44,9 @@ void* gpu_allocate(size_t bytes) {
 void gpu_release(void*) {}
 
 // Only building a coordinate map reads a result, in which these bytes say that no point was bad.
-void gpu_copy(void* to, const void*, size_t bytes, void*) { std::memset(to, 0xff, bytes); }
+void gpu_copy(void* to, const void*, size_t bytes, void*) {
+  if (reinterpret_cast<uintptr_t>(to) < kFirstAddress) std::memset(to, 0xff, bytes);
+}
 
 void gpu_synchronize(void*) {}
 

@@ -5,6 +5,7 @@ import torch
 import fatops
 from fatops import sparse
 from fatops._ops import normalize_rows
+from fatops._ops.coordinates import BUILD_MAP, FIND_NEIGHBORS, LIST_PAIRS
 
 NAMES = [
     "deform_attn",
@@ -115,4 +116,8 @@ def run_every_operator(device):
     kernel = torch.rand(9, 3, 3, generator=generator).to(device)
     results += normalize_rows.AFTER_CONVOLUTION(features, kernel, *[None] * 3, mean, variance, None, *table[:2])[:2]
     results += normalize_rows.BACKWARD(output, features, statistics)
+    # The C API's single steps, which Python's maps take in one call.
+    rows, table, *_ = BUILD_MAP(cells, None, None, None, ())
+    neighbors, _ = FIND_NEIGHBORS(rows, rows, table, [[0, 1]])
+    results += [neighbors, LIST_PAIRS(neighbors, len(rows))[2]]
     return results

@@ -93,5 +93,15 @@ class Backend:
                 output[...] = self.to_device(result, output)
         return None
 
+    def run_function(self, function: Callable[..., Sequence[Any]], *arguments: Any) -> Sequence[Any]:
+        """As `run`, for `function(backend, *arguments)`: building maps and running networks have no description."""
+        try:
+            return function(self, *arguments)
+        except _native.NoImageError as error:
+            fallback.permit(error)
+        results = function(self.host, *self._on_host(arguments))
+        kind = self.host.array_type
+        return [self.to_device(item, arguments[0]) if isinstance(item, kind) else item for item in results]
+
     def _on_host(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         return tuple(self.to_host(item) if isinstance(item, self.array_type) else item for item in arguments)

@@ -1,6 +1,7 @@
-"""The steps from which maps are built. ops/coordinates/description.cpp names their arguments.
+"""The single steps of building maps, whose order is `_native.build_map`'s and `complete_kernel_map`'s to decide.
 
-Their sizes depend on the data, so they have no shape rule and no tracer can record them.
+ops/coordinates/description.cpp names their arguments. Their sizes depend on the data, so they have no shape rule and no
+tracer can record them.
 """
 
 from fatops._backends.operator import Operator

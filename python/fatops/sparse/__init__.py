@@ -15,6 +15,7 @@ from fatops.sparse._layers import (
 )
 from fatops.sparse._links import RowLinks
 from fatops.sparse._manager import CoordinateManager, MapKey
+from fatops.sparse._recording import Network, record
 from fatops.sparse._tensor import SparseTensor, TensorField
 from fatops.sparse._window import Window
 from fatops.sparse.functional import broadcast, cat, from_dense, prune, union
@@ -28,6 +29,7 @@ __all__ = [
     "InstanceNorm",
     "Linear",
     "MapKey",
+    "Network",
     "Pointwise",
     "Pooling",
     "RowLinks",
@@ -43,5 +45,6 @@ __all__ = [
     "functional",
     "prune",
     "quantize",
+    "record",
     "union",
 ]

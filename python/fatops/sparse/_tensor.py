@@ -15,6 +15,7 @@ from fatops.sparse._dense import to_dense
 from fatops.sparse._inner import LINEAR, Activation
 from fatops.sparse._links import RowLinks, expect_reduction
 from fatops.sparse._manager import CoordinateManager, MapKey
+from fatops.sparse._recordable import recordable
 
 Self = TypeVar("Self", bound="Rows")
 
@@ -327,6 +328,7 @@ class SparseTensor(Rows):
         reduction: What rows with equal coordinates become: "first", "sum", "mean" or "max".
     """
 
+    @recordable
     def __init__(
         self,
         features: torch.Tensor,
@@ -349,6 +351,7 @@ class SparseTensor(Rows):
         else:
             self.features = RowLinks.of_index(rows._arrays().inverse, len(rows)).scatter(features, reduction)
 
+    @recordable
     def slice(self, field: Rows) -> TensorField:
         """Gives each point of `field` the row of its cell, or 0.
 
@@ -368,6 +371,7 @@ class SparseTensor(Rows):
         expect_kind("field", field, TensorField)
         return field.on(self.sample(field.manager._points(field.key)), field.key)
 
+    @recordable
     def to_dense(self, shape: Any = None, origin: Any = 0, contract: bool = True) -> torch.Tensor:
         """[B, C, X1 .. XD] with the row at x in `(x - origin) / tensor_stride`, and 0 elsewhere.
 
@@ -380,6 +384,7 @@ class SparseTensor(Rows):
 class TensorField(Rows):
     """Features on points anywhere. `points` [n, 1 + D] has the batch index first, and keeps its duplicates."""
 
+    @recordable
     def __init__(self, features: torch.Tensor, points: torch.Tensor, manager: CoordinateManager | None = None) -> None:
         dimension = expect_points("points", points)
         expect_features(features, points.shape[0], points.device)
@@ -387,6 +392,7 @@ class TensorField(Rows):
         self.manager = _manager_for(dimension, manager)
         self.key = self.manager._insert_field(points)
 
+    @recordable
     def voxelize(self, tensor_stride: Any = 1, reduction: str = "mean", onto: MapKey | None = None) -> SparseTensor:
         """Reduces the points of each cell: "first", "sum", "mean" or "max". `onto` gives the cells and their stride."""
         expect_reduction(reduction, "first")

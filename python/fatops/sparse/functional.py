@@ -13,6 +13,7 @@ from fatops.sparse._checks import expect_floating, expect_parameter, expect_tens
 from fatops.sparse._dense import dense_rows
 from fatops.sparse._links import RowLinks
 from fatops.sparse._manager import MapKey
+from fatops.sparse._recordable import recordable
 from fatops.sparse._tensor import (
     Rows,
     Self,
@@ -67,6 +68,7 @@ def _output_key(
     return onto.key
 
 
+@recordable
 def convolve(
     x: SparseTensor,
     weight: torch.Tensor,
@@ -122,6 +124,7 @@ def _multiply_rows(x: Self, weight: torch.Tensor, bias: torch.Tensor | None, win
     return x._sealed(torch.addmm(bias.to(features.dtype), features, weight), x.key)
 
 
+@recordable
 def convolve_channelwise(
     x: SparseTensor, weight: torch.Tensor, bias: torch.Tensor | None, window: Window
 ) -> SparseTensor:
@@ -136,6 +139,7 @@ def convolve_channelwise(
     return x._sealed(result, key)
 
 
+@recordable
 def pool(x: SparseTensor, window: Window, reduction: str = "max", onto: Target = None) -> SparseTensor:
     """The "sum", "mean" or "max" of the rows that are present in each window, or 0 if there is none.
 
@@ -147,6 +151,7 @@ def pool(x: SparseTensor, window: Window, reduction: str = "max", onto: Target =
     return x._sealed(x.manager.window_links(x.key, key, window).gather(x._read(), reduction), key)
 
 
+@recordable
 def unpool(x: SparseTensor, window: Window, expand: bool = False, onto: Target = None) -> SparseTensor:
     """The transpose of sum pooling, onto the rows that a transposed convolution would have."""
     key = _output_key(x, window, onto, True, expand)
@@ -155,6 +160,7 @@ def unpool(x: SparseTensor, window: Window, expand: bool = False, onto: Target =
     return x.on(x.manager.window_links(key, x.key, window).scatter(x.features), key)
 
 
+@recordable
 def global_pool(x: Rows, reduction: str = "mean") -> SparseTensor:
     """The "sum", "mean" or "max" of each batch item, in a row for each of the manager's batch indices, ascending."""
     expect_kind("the input", x, Rows)
@@ -162,6 +168,7 @@ def global_pool(x: Rows, reduction: str = "mean") -> SparseTensor:
     return new_rows(x.sparse_type, x.manager.cell_links(x.key, key).scatter(x.features, reduction), x.manager, key)
 
 
+@recordable
 def broadcast(pooled: SparseTensor, x: Self) -> Self:
     """Gives each row of `x` the one row that `pooled`, such as a result of global pooling, has for its batch item."""
     expect_kind("the input", x, Rows)
@@ -170,6 +177,7 @@ def broadcast(pooled: SparseTensor, x: Self) -> Self:
     return x.on(x.manager.item_links(x.key, pooled.key).copy(pooled.features), x.key)
 
 
+@recordable
 def instance_norm(
     x: Self, weight: torch.Tensor | None = None, bias: torch.Tensor | None = None, eps: float = 1e-8
 ) -> Self:
