@@ -17,6 +17,7 @@ from fatops.sparse._links import RowLinks
 from fatops.sparse._manager import CoordinateManager, MapKey
 from fatops.sparse._recording import Network, record
 from fatops.sparse._tensor import SparseTensor, TensorField
+from fatops.sparse._voxelize import PaddedVoxels, hard_voxelize, voxel_cells, voxel_grid_size
 from fatops.sparse._window import Window
 from fatops.sparse.functional import broadcast, cat, from_dense, prune, union
 
@@ -30,6 +31,7 @@ __all__ = [
     "Linear",
     "MapKey",
     "Network",
+    "PaddedVoxels",
     "Pointwise",
     "Pooling",
     "RowLinks",
@@ -43,8 +45,11 @@ __all__ = [
     "cat",
     "from_dense",
     "functional",
+    "hard_voxelize",
     "prune",
     "quantize",
     "record",
     "union",
+    "voxel_cells",
+    "voxel_grid_size",
 ]
