@@ -1,13 +1,18 @@
-# fatops_bench: Google Benchmark over the C++ API, on the cases of `fatops bench`.
+# fatops_bench: Google Benchmark over the C API, on the cases of `fatops bench`.
 
 find_package(benchmark 1.8 REQUIRED)
 find_package(nlohmann_json 3 REQUIRED)
 
 # The cases are compiled in, so that the program can be carried to another machine.
-set(cases_file ${PROJECT_SOURCE_DIR}/python/fatops/bench/cases.json)
-file(READ ${cases_file} cases)
-file(CONFIGURE OUTPUT cases_json.inc CONTENT "R\"json(@cases@)json\"" @ONLY)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${cases_file})
+file(GLOB case_files CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/python/fatops/bench/cases/*.json)
+foreach(file IN LISTS case_files)
+  cmake_path(GET file STEM name)
+  file(READ ${file} content)
+  string(APPEND cases "${comma}\"${name}\": ${content}")
+  set(comma ",")
+endforeach()
+file(CONFIGURE OUTPUT cases_json.inc CONTENT "R\"json({@cases@})json\"" @ONLY)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${case_files})
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(fatops_bench ${sources})

@@ -7,7 +7,8 @@ namespace {
 
 using nlohmann::json;
 
-constexpr const char* kDefinitions =
+/// An object with the contents of each file under its name.
+constexpr const char* kFiles =
 #include "cases_json.inc"
     ;
 
@@ -29,21 +30,25 @@ std::vector<Case> cases_of(const std::string& suite) {
   // "tf32" is left out: it is a switch of PyTorch's.
   const std::map<std::string, DType> dtypes = {
       {"fp32", DType::f32}, {"fp16", DType::f16}, {"bf16", DType::bf16}, {"int32", DType::i32}};
-  const json definitions = json::parse(kDefinitions);
+  json files = json::parse(kFiles);
+  const json shared = files.at("shared");
+  files.erase("shared");
+  std::vector<json> families;
+  for (const json& file : files) families.insert(families.end(), file.begin(), file.end());
   const std::string cloud = suite == "quick" ? "small_shell" : "shell";
   std::vector<Case> cases;
-  for (const json& family : definitions.at("families")) {
+  for (const json& family : families) {
     for (const json& entry : family.at("cases")) {
       json parameters = family.at("defaults");
       parameters.update(entry);
       for (const char* key : {"filter", "up_filter", "down_filter"}) {
-        if (parameters.contains(key))
-          parameters[key] = definitions.at("filters").at(parameters[key].get<std::string>());
+        if (parameters.contains(key)) parameters[key] = shared.at("filters").at(parameters[key].get<std::string>());
       }
-      parameters["shell"] = definitions.at("shells").at(cloud);
+      parameters["shell"] = shared.at("shells").at(cloud);
 
       Case item;
       item.family = family.at("family");
+      item.passes = parameters.value("passes", std::vector<std::string>{"forward", "backward"});
       item.form = parameters.value("form", "");
       for (const auto& [key, value] : parameters.items()) item.numbers[key] = flattened(value);
       std::string stem = item.family.rfind("sparse_conv", 0) == 0 ? "sparse_conv/" + cloud : item.family;

@@ -1,4 +1,4 @@
-// The cases of python/fatops/bench/cases.json, without the JSON library, which is slow to compile.
+// The cases of python/fatops/bench/cases/, without the JSON library, which is slow to compile.
 #pragma once
 
 #include <cstdint>
@@ -13,6 +13,7 @@ namespace fatops::bench {
 struct Case {
   std::string name;  ///< As in `fatops bench`, such as "deform_attn/encoder_local/fp32".
   std::string family;
+  std::vector<std::string> passes;
   DType dtype = DType::f32;
   /// Numbers, flags and flattened lists. "filter" holds its taps, and "shell" the radii of a sparse case's cloud.
   std::map<std::string, std::vector<double>> numbers;
@@ -23,6 +24,11 @@ struct Case {
   bool flag(const std::string& key) const { return numbers.count(key) != 0 && number(key) != 0; }
   std::vector<int64_t> integers(const std::string& key) const {
     return {numbers.at(key).begin(), numbers.at(key).end()};
+  }
+  /// (left, right, top, bottom), from the (before, after) that a case gives for both axes.
+  std::vector<int64_t> padding() const {
+    const std::vector<int64_t> axis = integers("padding");
+    return {axis[0], axis[1], axis[0], axis[1]};
   }
 };
 

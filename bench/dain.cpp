@@ -3,10 +3,6 @@
 #include <array>
 #include <cmath>
 
-#include "fatops/correlation.h"
-#include "fatops/filter_interpolation.h"
-#include "fatops/flow_projection.h"
-#include "tensor.h"
 #include "workload.h"
 
 namespace fatops::bench {
@@ -65,34 +61,33 @@ struct Landing {
 /// With hole filling.
 class FlowProjection : public Workload {
  public:
-  FlowProjection(const Case& item, Device device) : run_(device), flow_(make_flow(item, item.dtype, device)) {
-    const Sizes shape = item.integers("shape");
-    for (Tensor* tensor : {&grad_output_, &grad_flow_}) *tensor = Tensor(item.dtype, device, shape);
-    output_ = Tensor(item.dtype, device, shape);
-    count_ = Tensor(DType::f32, device, with_channels(shape, 1));
+  FlowProjection(const Case& item, Device device)
+      : flow_(make_flow(item, item.dtype, device)), grad_output_(Tensor::like(flow_)) {
     grad_output_.randomize(random_);
-    if (!item.flag("weighted")) return;
-    std::vector<float> weights(count_.count());
-    for (float& weight : weights) weight = static_cast<float>(13 + pick(random_, 128)) / 128;
-    weight_ = std::move(Tensor(item.dtype, device, with_channels(shape, 1)).fill(weights));
-    if (item.form != "holes") grad_weight_ = Tensor(item.dtype, device, with_channels(shape, 1));
-  }
-
-  void forward() override {
-    run_(flow_projection, FlowProjectionInputs{flow_, weight_}, true, FlowProjectionResults{output_, count_});
-  }
-  void backward() override {
-    run_(flow_projection_backward, FlowProjectionInputs{flow_, weight_}, FlowProjectionResults{output_, count_},
-         grad_output_, FlowProjectionGradients{grad_flow_, grad_weight_});
+    if (item.flag("weighted")) {
+      weight_ = Tensor(item.dtype, device, with_channels(item.integers("shape"), 1));
+      std::vector<float> weights(weight_.count());
+      for (float& weight : weights) weight = static_cast<float>(13 + pick(random_, 128)) / 128;
+      weight_.fill(weights);
+    }
+    forward_ = Launch("flow_projection", {{"flow", flow_}, {"weight", weight_}}, {{"fill_holes", true}});
+    backward_ = Launch("flow_projection_backward",
+                       {{"grad_output", grad_output_},
+                        {"flow", flow_},
+                        {"weight", weight_},
+                        {"output", forward_.output(0)},
+                        {"count", forward_.output(1)}},
+                       {}, item.form == "holes" ? Names{"grad_weight"} : Names{});
   }
 
   void verify() override {
-    for (Tensor* result : {&output_, &count_, &grad_flow_}) result->download();
+    const Tensor projected = forward_.output(0).downloaded(), counted = forward_.output(1).downloaded();
+    const Tensor grad_flow = backward_.output(0).downloaded();
     const int64_t area = flow_.size(2) * flow_.size(3);
     std::vector<double> sums(flow_.count());
-    std::vector<double> counts(count_.count());
+    std::vector<double> counts(counted.count());
     Agreement gradient;
-    for (int64_t source = 0; source < count_.count(); ++source) {
+    for (int64_t source = 0; source < counted.count(); ++source) {
       const int64_t n = source / area, y = source % area / flow_.size(3), x = source % flow_.size(3);
       const Landing landing(flow_, n, y, x);
       const double weight = weight_.count() > 0 ? weight_.host()[source] : 1;
@@ -102,64 +97,59 @@ class FlowProjection : public Workload {
           const auto [row, column] = landing.neighbor(flow_, corner / 2, corner % 2);
           sums[(2 * n + axis) * area + row * flow_.size(3) + column] -= weight * flow_.at(n, axis, y, x);
           if (axis == 0) counts[n * area + row * flow_.size(3) + column] += weight;
-          grad -= weight * grad_output_.at(n, axis, row, column) / count_.at(n, 0, row, column);
+          grad -= weight * grad_output_.at(n, axis, row, column) / counted.at(n, 0, row, column);
         }
-        gradient.add(grad_flow_.at(n, axis, y, x), grad);
+        gradient.add(grad_flow.at(n, axis, y, x), grad);
       }
     }
     Agreement output;
-    for (int64_t index = 0; index < output_.count(); ++index) {
+    for (int64_t index = 0; index < projected.count(); ++index) {
       const double count = counts[index / (2 * area) * area + index % area];
-      if (count > 0) output.add(output_.host()[index], sums[index] / count);
+      if (count > 0) output.add(projected.host()[index], sums[index] / count);
     }
     output.require("output", flow_.dtype());
     gradient.require("grad_flow", flow_.dtype());
   }
 
   Cost cost(bool of_backward) const override {
-    return {2 * flow_.bytes() + weight_.bytes() + (of_backward ? flow_.bytes() + grad_weight_.bytes() : 0),
+    return {2 * flow_.bytes() + weight_.bytes() + (of_backward ? flow_.bytes() + backward_.output(1).bytes() : 0),
             8 * static_cast<double>(flow_.count())};
   }
 
  private:
-  Runner run_;
   Random random_ = repeatable_random();
-  Tensor flow_, weight_, output_, count_, grad_output_, grad_flow_, grad_weight_;
+  Tensor flow_, weight_, grad_output_;
 };
 
 /// With 4 x 4 filters and an fp32 flow.
 class FilterInterpolation : public Workload {
  public:
-  FilterInterpolation(const Case& item, Device device) : run_(device), flow_(make_flow(item, DType::f32, device)) {
+  FilterInterpolation(const Case& item, Device device) : flow_(make_flow(item, DType::f32, device)) {
     const Sizes shape = item.integers("shape");
-    for (Tensor* tensor : {&image_, &output_, &grad_output_, &grad_image_}) *tensor = Tensor(item.dtype, device, shape);
+    for (Tensor* tensor : {&image_, &grad_output_}) *tensor = Tensor(item.dtype, device, shape);
     filter_ = Tensor(item.dtype, device, with_channels(shape, 16));
     for (Tensor* tensor : {&image_, &filter_, &grad_output_}) tensor->randomize(random_);
-    if (item.flag("image_only")) return;
-    grad_flow_ = Tensor(DType::f32, device, with_channels(shape, 2));
-    grad_filter_ = Tensor(item.dtype, device, with_channels(shape, 16));
-  }
-
-  void forward() override { run_(filter_interpolation, FilterInterpolationInputs{image_, flow_, filter_}, output_); }
-  void backward() override {
-    run_(filter_interpolation_backward, FilterInterpolationInputs{image_, flow_, filter_}, grad_output_,
-         FilterInterpolationGradients{grad_image_, grad_flow_, grad_filter_});
+    Inputs inputs{{"image", image_}, {"flow", flow_}, {"filter", filter_}};
+    forward_ = Launch("filter_interpolation", inputs);
+    inputs.emplace_back("grad_output", grad_output_);
+    backward_ = Launch("filter_interpolation_backward", inputs, {},
+                       item.flag("image_only") ? Names{"grad_flow", "grad_filter"} : Names{});
   }
 
   void verify() override {
-    for (Tensor* result : {&output_, &grad_image_}) result->download();
+    const Tensor result = forward_.output(0).downloaded();
     Agreement output;
     for (int sample = 0; sample < kSamples; ++sample) {
-      const auto [n, c, y, x] = pick_element(random_, output_);
-      output.add(output_.at(n, c, y, x), expected(n, c, y, x));
+      const auto [n, c, y, x] = pick_element(random_, result);
+      output.add(result.at(n, c, y, x), expected(n, c, y, x));
     }
     output.require("output", image_.dtype());
-    require_adjoint("grad_image", grad_output_, output_, grad_image_, image_);
+    require_adjoint("grad_image", grad_output_, result, backward_.output(0).downloaded(), image_);
   }
 
   Cost cost(bool of_backward) const override {
     const double operands = image_.bytes() + flow_.bytes() + filter_.bytes();
-    const double times = of_backward && grad_flow_.count() > 0 ? 2 : 1;
+    const double times = of_backward && backward_.output(1).count() > 0 ? 2 : 1;
     return {times * operands + image_.bytes(), times * 32 * static_cast<double>(image_.count())};
   }
 
@@ -180,69 +170,55 @@ class FilterInterpolation : public Workload {
     return sum;
   }
 
-  Runner run_;
   Random random_ = repeatable_random();
-  Tensor flow_, image_, filter_, output_, grad_output_, grad_image_, grad_flow_, grad_filter_;
+  Tensor flow_, image_, filter_, grad_output_;
 };
 
 class Correlation : public Workload {
  public:
-  Correlation(const Case& item, Device device) : run_(device) {
-    params_.padding = params_.max_displacement = item.integer("max_displacement");
-    params_.stride2 = item.integer("stride2");
-    const Sizes shape = item.integers("shape");
-    for (Tensor* tensor : {&a_, &b_, &grad_a_, &grad_b_}) *tensor = Tensor(item.dtype, device, shape);
-    for (Tensor* tensor : {&output_, &grad_output_}) {
-      *tensor = Tensor(item.dtype, device, with_channels(shape, params_.output_channels()));
-    }
+  Correlation(const Case& item, Device device)
+      : reach_(item.integer("max_displacement")), stride2_(item.integer("stride2")) {
+    for (Tensor* tensor : {&a_, &b_}) *tensor = Tensor(item.dtype, device, item.integers("shape"));
+    const Attributes attributes{{"max_displacement", reach_}, {"stride2", stride2_}};
+    forward_ = Launch("correlation", {{"a", a_}, {"b", b_}}, attributes);
+    grad_output_ = Tensor::like(forward_.output(0));
+    backward_ = Launch("correlation_backward", {{"grad_output", grad_output_}, {"a", a_}, {"b", b_}}, attributes);
     for (Tensor* tensor : {&a_, &b_, &grad_output_}) tensor->randomize(random_);
   }
 
-  void forward() override { run_(correlation, a_, b_, params_, output_); }
-  void backward() override { run_(correlation_backward, a_, b_, params_, grad_output_, grad_a_, grad_b_); }
-
   void verify() override {
-    for (Tensor* result : {&output_, &grad_a_, &grad_b_}) result->download();
-    const int64_t radius = params_.max_displacement / params_.stride2;
+    const Tensor result = forward_.output(0).downloaded();
+    const int64_t radius = reach_ / stride2_;
     Agreement output;
     for (int sample = 0; sample < kSamples; ++sample) {
-      const auto [n, plane, y, x] = pick_element(random_, output_);
-      const int64_t row = y + (plane / (2 * radius + 1) - radius) * params_.stride2;
-      const int64_t column = x + (plane % (2 * radius + 1) - radius) * params_.stride2;
+      const auto [n, plane, y, x] = pick_element(random_, result);
+      const int64_t row = y + (plane / (2 * radius + 1) - radius) * stride2_;
+      const int64_t column = x + (plane % (2 * radius + 1) - radius) * stride2_;
       const bool inside = row >= 0 && row < b_.size(2) && column >= 0 && column < b_.size(3);
       double sum = 0;
       for (int64_t c = 0; inside && c < a_.size(1); ++c) sum += a_.at(n, c, y, x) * b_.at(n, c, row, column);
-      output.add(output_.at(n, plane, y, x), sum / static_cast<double>(a_.size(1)));
+      output.add(result.at(n, plane, y, x), sum / static_cast<double>(a_.size(1)));
     }
     output.require("output", a_.dtype());
-    require_adjoint("grad_a", grad_output_, output_, grad_a_, a_);
-    require_adjoint("grad_b", grad_output_, output_, grad_b_, b_);
+    require_adjoint("grad_a", grad_output_, result, backward_.output(0).downloaded(), a_);
+    require_adjoint("grad_b", grad_output_, result, backward_.output(1).downloaded(), b_);
   }
 
   Cost cost(bool of_backward) const override {
     const double times = of_backward ? 2 : 1;
-    return {times * 2 * a_.bytes() + output_.bytes(), times * 2 * static_cast<double>(output_.count() * a_.size(1))};
+    return {times * 2 * a_.bytes() + grad_output_.bytes(),
+            times * 2 * static_cast<double>(grad_output_.count() * a_.size(1))};
   }
 
  private:
-  Runner run_;
   Random random_ = repeatable_random();
-  CorrelationParams params_;
-  Tensor a_, b_, output_, grad_output_, grad_a_, grad_b_;
+  int64_t reach_, stride2_;
+  Tensor a_, b_, grad_output_;
 };
 
+const Family kFlowProjection("flow_projection", make_workload<FlowProjection>);
+const Family kFilterInterpolation("filter_interpolation", make_workload<FilterInterpolation>);
+const Family kCorrelation("correlation", make_workload<Correlation>);
+
 }  // namespace
-
-std::unique_ptr<Workload> make_flow_projection(const Case& item, Device device) {
-  return std::make_unique<FlowProjection>(item, device);
-}
-
-std::unique_ptr<Workload> make_filter_interpolation(const Case& item, Device device) {
-  return std::make_unique<FilterInterpolation>(item, device);
-}
-
-std::unique_ptr<Workload> make_correlation(const Case& item, Device device) {
-  return std::make_unique<Correlation>(item, device);
-}
-
 }  // namespace fatops::bench

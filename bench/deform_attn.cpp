@@ -1,10 +1,7 @@
 // The workload of deformable attention. Only the value is in the case's dtype; locations and weights stay fp32.
-#include "fatops/deform_attn.h"
-
 #include <algorithm>
 #include <cmath>
 
-#include "tensor.h"
 #include "workload.h"
 
 namespace fatops::bench {
@@ -25,16 +22,10 @@ struct Head {
   std::vector<double> weights;
 };
 
-Context context_for(const Case& item) {
-  Context context;
-  context.deterministic = item.flag("deterministic");
-  return context;
-}
-
 class DeformAttn : public Workload {
  public:
   DeformAttn(const Case& item, Device device)
-      : run_(device, context_for(item)), fused_(item.form == "fused"), points_(item.integers("points")) {
+      : fused_(item.form == "fused"), discrete_(item.form == "discrete"), points_(item.integers("points")) {
     const std::vector<int64_t> shapes = item.integers("levels");
     const auto levels = static_cast<int64_t>(points_.size());
     int64_t pixels = 0;
@@ -51,34 +42,38 @@ class DeformAttn : public Workload {
     std::vector<int64_t> samples = {batch, queries, heads, ragged ? point_count() : levels};
     if (!ragged) samples.push_back(points_[0]);
 
-    for (Tensor* tensor : {&value_, &grad_value_}) *tensor = {item.dtype, device, {batch, pixels, heads, channels}};
-    for (Tensor* tensor : {&output_, &grad_output_}) *tensor = {item.dtype, device, {batch, queries, heads * channels}};
-    for (Tensor* tensor : {&weights_, &grad_weights_}) *tensor = {DType::f32, device, samples};
+    value_ = Tensor(item.dtype, device, {batch, pixels, heads, channels});
+    grad_output_ = Tensor(item.dtype, device, {batch, queries, heads * channels});
+    weights_ = Tensor(DType::f32, device, samples);
     samples.push_back(2);
-    for (Tensor* tensor : {&locations_, &grad_locations_}) *tensor = {DType::f32, device, samples};
+    locations_ = Tensor(DType::f32, device, samples);
     references_ = Tensor(DType::f32, device, {batch, queries, 1, 2});
     for (Tensor* tensor : {&value_, &weights_, &grad_output_}) tensor->randomize(random_);
     place_references(item.flag("local"));
     place_samples(item.flag("local"));
 
     shapes_ = Array::from_host(shapes.data(), DType::i64, device, {levels, 2});
-    inputs_.value = value_;
-    inputs_.spatial_shapes = shapes_;
-    inputs_.locations = locations_;
-    inputs_.weights = weights_;
-    inputs_.discrete = item.form == "discrete";
-    if (ragged) inputs_.points_per_level = dense_view(points_.data(), DType::i64, Device::cpu(), &levels, 1);
-    if (fused_) inputs_.reference_points = references_;
-    gradients_.value = grad_value_;
-    gradients_.weights = grad_weights_;
-    if (!inputs_.discrete) gradients_.locations = grad_locations_;
+    Inputs inputs{{"value", value_},
+                  {fused_ ? "offsets" : "locations", locations_},
+                  {fused_ ? "logits" : "weights", weights_},
+                  {"spatial_shapes", shapes_}};
+    if (fused_) inputs.emplace_back("reference_points", references_);
+    const Attributes attributes{{"points_per_level", ragged ? points_ : std::vector<int64_t>{}},
+                                {"discrete", discrete_}};
+    forward_ = Launch(fused_ ? "deform_attn_fused" : "deform_attn", inputs, attributes);
+    inputs.emplace_back("grad_output", grad_output_);
+    if (fused_) {
+      inputs.emplace_back("output", forward_.output(0));
+      backward_ = Launch("deform_attn_fused_backward", inputs, attributes, {"grad_reference_points"});
+    } else {
+      backward_ = Launch("deform_attn_backward", inputs, attributes, discrete_ ? Names{"grad_locations"} : Names{});
+    }
+    backward_.set_deterministic(item.flag("deterministic"));
   }
 
-  void forward() override { run_(ms_deformable_im2col, inputs_, output_); }
-  void backward() override { run_(ms_deformable_col2im, inputs_, output_, grad_output_, gradients_); }
-
   void verify() override {
-    for (Tensor* result : {&output_, &grad_value_, &grad_locations_, &grad_weights_}) result->download();
+    const Tensor result = forward_.output(0).downloaded(), grad_value = backward_.output(0).downloaded();
+    const Tensor grad_locations = backward_.output(1).downloaded(), grad_weights = backward_.output(2).downloaded();
     const int64_t channels = value_.size(3);
     const int64_t points = point_count();
     Agreement output;
@@ -89,29 +84,30 @@ class DeformAttn : public Workload {
       const int64_t channel = pick(random_, channels);
       const int64_t point = pick(random_, points);
       const int64_t coordinate = pick(random_, 2 * points);
-      output.add(output_.host()[head.index * channels + channel], expected(head, channel));
-      weights.add(grad_weights_.host()[head.index * points + point], derivative(head, head.weights[point]));
-      locations.add(grad_locations_.host()[head.index * 2 * points + coordinate],
+      output.add(result.host()[head.index * channels + channel], expected(head, channel));
+      weights.add(grad_weights.host()[head.index * points + point], derivative(head, head.weights[point]));
+      if (discrete_) continue;
+      locations.add(grad_locations.host()[head.index * 2 * points + coordinate],
                     derivative(head, head.locations[coordinate]));
     }
     output.require("output", value_.dtype());
     weights.require("the weights' gradient", value_.dtype());
-    if (!inputs_.discrete) locations.require("the locations' gradient", value_.dtype());
-    require_adjoint("the value's gradient", grad_output_, output_, grad_value_, value_);
+    if (!discrete_) locations.require("the locations' gradient", value_.dtype());
+    require_adjoint("the value's gradient", grad_output_, result, grad_value, value_);
   }
 
   Cost cost(bool of_backward) const override {
-    const double corners = inputs_.discrete ? 1 : 4;
+    const double corners = discrete_ ? 1 : 4;
     double sampled = 0;  // How many different pixels so many random corners are expected to hit.
     for (size_t level = 0; level < levels_.size(); ++level) {
       const auto area = static_cast<double>(levels_[level].height * levels_[level].width);
-      sampled -= area * std::expm1(-corners * static_cast<double>(output_.size(1) * points_[level]) / area);
+      sampled -= area * std::expm1(-corners * static_cast<double>(grad_output_.size(1) * points_[level]) / area);
     }
-    const double bytes = value_.bytes() * sampled / static_cast<double>(value_.size(1)) + output_.bytes() +
+    const double bytes = value_.bytes() * sampled / static_cast<double>(value_.size(1)) + grad_output_.bytes() +
                          locations_.bytes() + weights_.bytes();
     const double flop = 2 * corners * static_cast<double>(weights_.count() * value_.size(3));
     if (!of_backward) return {bytes, flop};
-    return {bytes + value_.bytes() + weights_.bytes() + (inputs_.discrete ? 0 : locations_.bytes()), 2 * flop};
+    return {bytes + value_.bytes() + weights_.bytes() + (discrete_ ? 0 : locations_.bytes()), 2 * flop};
   }
 
  private:
@@ -173,12 +169,12 @@ class DeformAttn : public Workload {
     const auto pixel = [&](int64_t y, int64_t x) {
       if (y < 0 || y >= level.height || x < 0 || x >= level.width) return 0.0;
       const int64_t heads = value_.size(2);
-      return value_.at(head.index / heads / output_.size(1), level.start + y * level.width + x, head.index % heads,
+      return value_.at(head.index / heads / grad_output_.size(1), level.start + y * level.width + x, head.index % heads,
                        channel);
     };
     const double x = position(2 * point, level.width);
     const double y = position(2 * point + 1, level.height);
-    if (inputs_.discrete) {
+    if (discrete_) {
       return pixel(std::min<int64_t>(std::llround(y), level.height - 1),
                    std::min<int64_t>(std::llround(x), level.width - 1));
     }
@@ -216,22 +212,16 @@ class DeformAttn : public Workload {
     return difference / (2 * kStep);
   }
 
-  Runner run_;
   Random random_ = repeatable_random();
-  bool fused_;
+  bool fused_, discrete_;
   std::vector<int64_t> points_;
   std::vector<Level> levels_;
   std::vector<Level> level_of_point_;
   Array shapes_;
-  Tensor value_, locations_, weights_, references_, output_, grad_output_, grad_value_, grad_locations_, grad_weights_;
-  DeformAttnInputs inputs_;
-  DeformAttnGradients gradients_;
+  Tensor value_, locations_, weights_, references_, grad_output_;
 };
 
+const Family kDeformAttn("deform_attn", make_workload<DeformAttn>);
+
 }  // namespace
-
-std::unique_ptr<Workload> make_deform_attn(const Case& item, Device device) {
-  return std::make_unique<DeformAttn>(item, device);
-}
-
 }  // namespace fatops::bench

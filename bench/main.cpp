@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <exception>
-#include <map>
+#include <stdexcept>
 #include <string>
 
 #include "fatops/image.h"
@@ -14,36 +14,26 @@
 namespace fatops::bench {
 namespace {
 
-struct Family {
-  Operator op;
-  std::unique_ptr<Workload> (*make)(const Case&, Device);
-  bool cold;  ///< Whether it is timed with a cold L2 cache.
-};
-
-Family family_of(const Case& item) {
-  const std::map<std::string, Family> families = {
-      {"deform_attn", {Operator::deform_attn, make_deform_attn, true}},
-      {"bias_act", {Operator::bias_act, make_bias_act, true}},
-      {"upfirdn2d", {Operator::upfirdn2d, make_upfirdn2d, true}},
-      {"filtered_lrelu", {Operator::filtered_lrelu, make_filtered_lrelu, true}},
-      {"flow_projection", {Operator::flow_projection, make_flow_projection, true}},
-      {"filter_interpolation", {Operator::filter_interpolation, make_filter_interpolation, true}},
-      {"correlation", {Operator::correlation, make_correlation, true}},
-      {"sparse_conv", {Operator::sparse_conv, make_sparse_conv, false}},
-      {"sparse_conv_map", {Operator::sparse_conv, make_sparse_conv_map, false}}};
-  return families.at(item.family);
+/// Null if only `fatops bench` times the case's family.
+const Family* family_of(const Case& item) {
+  const Family* family = Family::last;
+  while (family != nullptr && item.family != family->name) family = family->previous;
+  return family;
 }
 
-std::vector<std::string> passes_of(const Case& item) {
-  if (item.family == "sparse_conv_map") return {"build"};
-  if (item.flag("deterministic")) return {"backward"};
-  return {"forward", "backward"};
+/// A case's name starts with its operator's.
+Operator operator_of(const Case& item) {
+  for (size_t index = 0; const fatops_operator* op = fatops_operator_at(index); ++index) {
+    if (item.name.rfind(op->family + std::string("/"), 0) == 0) return static_cast<Operator>(op->family_index);
+  }
+  throw std::invalid_argument(item.name + " does not start with the name of an operator");
 }
 
 class Suite {
  public:
   void add(const Case& item, Device device) {
-    for (const std::string& pass : passes_of(item)) {
+    if (family_of(item) == nullptr) return;
+    for (const std::string& pass : item.passes) {
       const auto body = [this, item, device, pass](benchmark::State& state) { run(state, item, device, pass); };
       const std::string name = item.name + "/" + pass + (device.is_cuda() ? "/cuda" : "/cpu");
       benchmark::RegisterBenchmark(name, body)->UseManualTime()->Unit(benchmark::kMicrosecond);
@@ -72,11 +62,10 @@ class Suite {
   }
 
   void measure(benchmark::State& state, const Case& item, Device device, bool backward) {
-    const Family family = family_of(item);
     ImageReport report;
-    check(selected_image(family.op, device, &report));
+    check(selected_image(operator_of(item), device, &report));
     Workload& workload = verified(item, device);
-    const Stopwatch stopwatch(device, family.cold);
+    const Stopwatch stopwatch(device, workload.is_cold());
     while (state.KeepRunning()) {
       state.SetIterationTime(stopwatch.seconds([&] { backward ? workload.backward() : workload.forward(); }));
     }
@@ -93,7 +82,7 @@ class Suite {
   Workload& verified(const Case& item, Device device) {
     if (workload_ == nullptr || item.name != name_ || device != device_) {
       workload_.reset();
-      std::unique_ptr<Workload> fresh = family_of(item).make(item, device);
+      std::unique_ptr<Workload> fresh = family_of(item)->make(item, device);
       fresh->forward();
       fresh->backward();
       fresh->verify();

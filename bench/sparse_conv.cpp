@@ -1,13 +1,10 @@
 // The workloads of sparse convolution and of building its maps, on the shell.
-#include "fatops/sparse_conv.h"
-
 #include <algorithm>
 #include <array>
 #include <numeric>
 #include <stdexcept>
 
 #include "fatops/owned_maps.h"
-#include "tensor.h"
 #include "workload.h"
 
 namespace fatops::bench {
@@ -30,7 +27,8 @@ std::vector<Point> shell(double inner, double outer) {
   return points;
 }
 
-/// The maps of one layer, from the cloud to its cells of side `stride`.
+/// The maps of one layer, from the cloud to its cells of side `stride`. Their sizes depend on the data, so they are
+/// built by their typed functions.
 class MapBuilding : public Workload {
  public:
   MapBuilding(const Case& item, Device device)
@@ -67,6 +65,9 @@ class MapBuilding : public Workload {
     if (stride_ > 1) run_(find_neighbors, fine_.coordinates, coarse_, negated_, map().backward);
     run_(list_pairs, map().forward.neighbors, map().pairs);
   }
+
+  void backward() override {}
+  bool is_cold() const override { return false; }
 
   void verify() override {
     const std::vector<int32_t> outputs = downloaded(coarse_.coordinates);
@@ -116,33 +117,42 @@ class MapBuilding : public Workload {
 class SparseConv : public Workload {
  public:
   SparseConv(const Case& item, Device device)
-      : run_(device), maps_(item, device), map_(item.flag("transposed") ? maps_.map().transposed() : maps_.map()) {
+      : maps_(item, device), map_(item.flag("transposed") ? maps_.map().transposed() : maps_.map()) {
     const int64_t inputs = item.integer("inputs");
     const int64_t outputs = item.integer("outputs");
-    for (Tensor* tensor : {&features_, &grad_features_}) {
-      *tensor = Tensor(item.dtype, device, {map_.backward.neighbors.sizes[0], inputs});
-    }
-    for (Tensor* tensor : {&output_, &grad_output_}) {
-      *tensor = Tensor(item.dtype, device, {map_.forward.neighbors.sizes[0], outputs});
-    }
-    for (Tensor* tensor : {&weight_, &grad_weight_}) *tensor = {item.dtype, device, {maps_.volume(), inputs, outputs}};
+    features_ = Tensor(item.dtype, device, {map_.backward.neighbors.sizes[0], inputs});
+    grad_output_ = Tensor(item.dtype, device, {map_.forward.neighbors.sizes[0], outputs});
+    weight_ = Tensor(item.dtype, device, {maps_.volume(), inputs, outputs});
     for (Tensor* tensor : {&features_, &weight_, &grad_output_}) tensor->randomize(random_);
+    forward_ = Launch("sparse_conv",
+                      {{"features", features_},
+                       {"weight", weight_},
+                       {"neighbors", map_.forward.neighbors},
+                       {"order", map_.forward.order}},
+                      {{"mirrored", map_.forward.mirrored}});
+    backward_ = Launch("sparse_conv_backward",
+                       {{"grad_output", grad_output_},
+                        {"features", features_},
+                        {"weight", weight_},
+                        {"neighbors", map_.forward.neighbors},
+                        {"reverse_neighbors", map_.backward.neighbors},
+                        {"reverse_order", map_.backward.order},
+                        {"pair_inputs", map_.pairs.inputs},
+                        {"pair_outputs", map_.pairs.outputs},
+                        {"pair_counts", map_.pairs.counts}},
+                       {{"reverse_mirrored", map_.backward.mirrored}});
   }
 
-  void forward() override { run_(sparse_conv, features_, weight_, View{}, map_, output_); }
-  void backward() override {
-    run_(sparse_conv_backward, features_, weight_, map_, grad_output_,
-         SparseConvGradients{grad_features_, grad_weight_, {}});
-  }
+  bool is_cold() const override { return false; }
 
   void verify() override {
-    for (Tensor* result : {&output_, &grad_features_, &grad_weight_}) result->download();
+    const Tensor result = forward_.output(0).downloaded();
     const std::vector<int32_t> neighbors = MapBuilding::downloaded(map_.forward.neighbors);
     const int64_t inputs = weight_.size(1);
     const int64_t outputs = weight_.size(2);
     Agreement output;
     for (int sample = 0; sample < kSamples; ++sample) {
-      const int64_t row = pick(random_, output_.size(0));
+      const int64_t row = pick(random_, result.size(0));
       const int64_t column = pick(random_, outputs);
       double sum = 0;
       for (int64_t offset = 0; offset < maps_.volume(); ++offset) {
@@ -152,35 +162,28 @@ class SparseConv : public Workload {
                  weight_.host()[(offset * inputs + channel) * outputs + column];
         }
       }
-      output.add(output_.host()[row * outputs + column], sum);
+      output.add(result.host()[row * outputs + column], sum);
     }
-    output.require("output", output_.dtype());
-    require_adjoint("the features' gradient", grad_output_, output_, grad_features_, features_);
-    require_adjoint("the weight's gradient", grad_output_, output_, grad_weight_, weight_);
+    output.require("output", result.dtype());
+    require_adjoint("the features' gradient", grad_output_, result, backward_.output(0).downloaded(), features_);
+    require_adjoint("the weight's gradient", grad_output_, result, backward_.output(1).downloaded(), weight_);
   }
 
   Cost cost(bool of_backward) const override {
     const double factor = of_backward ? 2 : 1;
-    return {factor * (features_.bytes() + weight_.bytes()) + output_.bytes() + 4 * maps_.pairs(),
+    return {factor * (features_.bytes() + weight_.bytes()) + grad_output_.bytes() + 4 * maps_.pairs(),
             factor * 2 * maps_.pairs() * static_cast<double>(weight_.size(1) * weight_.size(2))};
   }
 
  private:
-  Runner run_;
   Random random_ = repeatable_random();
   MapBuilding maps_;
   KernelMap map_;
-  Tensor features_, weight_, output_, grad_output_, grad_features_, grad_weight_;
+  Tensor features_, weight_, grad_output_;
 };
 
+const Family kSparseConv("sparse_conv", make_workload<SparseConv>);
+const Family kMapBuilding("sparse_conv_map", make_workload<MapBuilding>);
+
 }  // namespace
-
-std::unique_ptr<Workload> make_sparse_conv(const Case& item, Device device) {
-  return std::make_unique<SparseConv>(item, device);
-}
-
-std::unique_ptr<Workload> make_sparse_conv_map(const Case& item, Device device) {
-  return std::make_unique<MapBuilding>(item, device);
-}
-
 }  // namespace fatops::bench

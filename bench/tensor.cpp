@@ -45,6 +45,12 @@ Tensor::Tensor(DType dtype, Device device, const std::vector<int64_t>& sizes, bo
   check(copy_bytes(view_.data, device, poison.data(), Device::cpu(), poison.size()));
 }
 
+Tensor Tensor::like(const View& model) {
+  Tensor tensor(model.dtype, model.device, {model.sizes, model.sizes + model.rank});
+  std::copy_n(model.strides, model.rank, tensor.view_.strides);
+  return tensor;
+}
+
 Tensor& Tensor::fill(std::vector<float> values) {
   host_ = std::move(values);
   std::vector<uint16_t> codes(dtype() == DType::f32 ? 0 : host_.size());
@@ -65,15 +71,17 @@ Tensor& Tensor::randomize(Random& random) {
   return fill(std::move(values));
 }
 
-Tensor& Tensor::download() {
+Tensor Tensor::downloaded() const {
+  Tensor copy = *this;
+  if (!view_.present()) return copy;
   if (dtype() == DType::f32) {
-    host_ = array_.to_host<float>();
-    return *this;
+    copy.host_ = array_.to_host<float>();
+    return copy;
   }
   const std::vector<uint16_t> codes = array_.to_host<uint16_t>();
-  host_.resize(codes.size());
-  std::transform(codes.begin(), codes.end(), host_.begin(), [&](uint16_t code) { return decode(code, dtype()); });
-  return *this;
+  copy.host_.resize(codes.size());
+  std::transform(codes.begin(), codes.end(), copy.host_.begin(), [&](uint16_t code) { return decode(code, dtype()); });
+  return copy;
 }
 
 double Tensor::at(int64_t n, int64_t c, int64_t y, int64_t x) const {

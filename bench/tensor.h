@@ -20,13 +20,15 @@ class Tensor {
   Tensor() = default;
   /// Filled with NaN, so that an element that an operator leaves unwritten fails its check.
   Tensor(DType dtype, Device device, const std::vector<int64_t>& sizes, bool channels_last = false);
+  /// The same in the dtype, device, sizes and strides of `model`, which is dense.
+  static Tensor like(const View& model);
 
   /// Sets the elements, in their order in memory. 16-bit dtypes must hold them exactly.
   Tensor& fill(std::vector<float> values);
   /// Sets the elements to random values in (-2, 2).
   Tensor& randomize(Random& random);
-  /// Brings `host()` up to date with the device.
-  Tensor& download();
+  /// A copy whose `host()` is up to date with the device.
+  Tensor downloaded() const;
 
   const std::vector<float>& host() const { return host_; }
   /// The element of a 4-D array.

@@ -5,10 +5,6 @@
 namespace fatops::tests {
 namespace {
 
-constexpr Operator kOperators[] = {Operator::deform_attn,          Operator::bias_act,       Operator::upfirdn2d,
-                                   Operator::sparse_conv,          Operator::filtered_lrelu, Operator::flow_projection,
-                                   Operator::filter_interpolation, Operator::correlation};
-
 std::vector<std::string> names_of(const ImageList& list) {
   std::vector<std::string> names(list.count);
   for (int index = 0; index < list.count; ++index) names[index] = list.images[index].name;
@@ -25,9 +21,9 @@ void expect_complete(const ImageReport& report) {
 
 TEST(ImageReport, NamesTheCpuInstructionSet) {
   const char* forced = std::getenv("FATOPS_CPU_ISA");
-  for (const Operator op : kOperators) {
+  for (int32_t family = 0; family < kOperatorCount; ++family) {
     ImageReport report;
-    check(selected_image(op, Device::cpu(), &report));
+    check(selected_image(static_cast<Operator>(family), Device::cpu(), &report));
     expect_complete(report);
     EXPECT_EQ(report.image.kind, Image::Kind::cpu);
     if (forced == nullptr || *forced == '\0') continue;
@@ -39,13 +35,13 @@ TEST(ImageReport, NamesTheCpuInstructionSet) {
 TEST(ImageReport, NamesTheGpuImage) {
   const std::string expected = expected_gpu_image();
   if (expected == "none" || (expected.empty() && cuda_device_count() == 0)) GTEST_SKIP() << "no usable GPU";
-  for (const Operator op : kOperators) {
+  for (int32_t family = 0; family < kOperatorCount; ++family) {
     ImageReport report;
-    check(selected_image(op, Device::cuda(), &report));
+    check(selected_image(static_cast<Operator>(family), Device::cuda(), &report));
     expect_complete(report);
     const std::string name = report.image.name;
-    const std::string family = report.image.kind == Image::Kind::sass ? "sm_" : "compute_";
-    EXPECT_EQ(name.rfind(family + std::to_string(report.image.arch), 0), 0U) << name;
+    const std::string prefix = report.image.kind == Image::Kind::sass ? "sm_" : "compute_";
+    EXPECT_EQ(name.rfind(prefix + std::to_string(report.image.arch), 0), 0U) << name;
     if (expected.empty()) continue;
     EXPECT_EQ(name, expected);
   }

@@ -14,16 +14,7 @@ from fatops.demo import devices
 pytest.importorskip("matplotlib")
 Image = pytest.importorskip("PIL.Image")
 
-ROWS = [
-    "ms_deformable_im2col",
-    "bias_act",
-    "upfirdn2d",
-    "filtered_lrelu",
-    "sparse_conv",
-    "flow_projection",
-    "filter_interpolation",
-    "correlation",
-]
+ROWS = ["ms_deformable_im2col" if name == "deform_attn" else name for name in fatops.OPERATORS]
 
 
 @pytest.fixture(autouse=True)

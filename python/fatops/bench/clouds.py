@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from fatops import datasets
-from fatops.bench.cases import DEFINITIONS, Cloud
+from fatops.bench.cases import SHARED, Cloud
 
 DEFAULT_VOXEL = 0.05
 _MOTORCYCLE_VOXEL = 0.01
@@ -24,7 +24,7 @@ def built_in_clouds(quick: bool) -> list[Cloud]:
 
 def shell(name: str) -> Cloud:
     """The integer points between two spheres, in lexicographic order: a surface with many neighbours per voxel."""
-    inner, outer = DEFINITIONS["shells"][name]
+    inner, outer = SHARED["shells"][name]
     squares = np.arange(-int(outer), int(outer) + 1, dtype=np.int32) ** 2
     distances = squares[:, None, None] + squares[:, None] + squares
     return Cloud(name, _batched(np.argwhere((distances >= inner**2) & (distances < outer**2)), 1))

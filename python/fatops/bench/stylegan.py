@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fatops
 from fatops.bench import peers
-from fatops.bench.cases import DEFINITIONS, Case
+from fatops.bench.cases import SHARED, Case
 from fatops.bench.results import OURS, PLAIN
 from fatops.bench.workload import Cost, Implementation, Workload, size_in_bytes
 from fatops.reference import with_torch
@@ -64,7 +64,7 @@ class Upfirdn2d(_OnImages):
         super().__init__(case, device)
         given = case.parameters
         self.operands = [self.x]
-        self.filter = fatops.setup_filter(DEFINITIONS["filters"][given["filter"]], device)
+        self.filter = fatops.setup_filter(SHARED["filters"][given["filter"]], device)
         self.options = {
             "up": [given["up"]] * 2,
             "down": [given["down"]] * 2,
@@ -107,7 +107,7 @@ class FilteredLrelu(_OnImages):
         given = case.parameters
         self.operands = [self.x, self.normal([self.x.shape[1]], self.dtype)]
         self.filters = [
-            fatops.setup_filter(DEFINITIONS["filters"][given[key]], device) for key in ("up_filter", "down_filter")
+            fatops.setup_filter(SHARED["filters"][given[key]], device) for key in ("up_filter", "down_filter")
         ]
         self.options = {
             "up": given["up"],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import re
 from typing import Any, Callable
 
@@ -9,27 +10,12 @@ import torch
 
 import fatops
 from fatops.bench import results
-from fatops.bench.cases import Case
-from fatops.bench.dain import Correlation, FilterInterpolation, FlowProjection
-from fatops.bench.deform_attn import DeformAttn
+from fatops.bench.cases import FAMILIES, Case
 from fatops.bench.measure import Measurer, WrongAnswerError
 from fatops.bench.results import OURS, Row
-from fatops.bench.sparse_conv import SparseConv, SparseConvMap
-from fatops.bench.stylegan import BiasAct, FilteredLrelu, Upfirdn2d
+from fatops.bench.workload import Workload
 
 Send = Callable[[str, Any], None]
-
-WORKLOADS = {
-    "deform_attn": DeformAttn,
-    "bias_act": BiasAct,
-    "upfirdn2d": Upfirdn2d,
-    "filtered_lrelu": FilteredLrelu,
-    "sparse_conv": SparseConv,
-    "sparse_conv_map": SparseConvMap,
-    "flow_projection": FlowProjection,
-    "filter_interpolation": FilterInterpolation,
-    "correlation": Correlation,
-}
 
 
 class UnusableDeviceError(Exception):
@@ -57,6 +43,11 @@ def open_device(name: str | None) -> torch.device:
     return device
 
 
+def workload_of(case: Case, device: torch.device) -> Workload:
+    module, name = FAMILIES[case.family]["workload"].split(".")
+    return getattr(importlib.import_module(f"fatops.bench.{module}"), name)(case, device)
+
+
 def run_case(case: Case, device: torch.device, context: dict[str, Any], done: set[str], send: Send) -> None:
     """Sends the rows of `case` that are not `done`. Raises what leaves this process unfit for more work."""
     if case.cloud is not None and case.cloud.coordinates is None:
@@ -66,7 +57,7 @@ def run_case(case: Case, device: torch.device, context: dict[str, Any], done: se
     if device.type == "cuda":
         torch.cuda.empty_cache()  # The pools of the last case's graphs.
     try:
-        measurer = Measurer(WORKLOADS[case.family](case, device), context)
+        measurer = Measurer(workload_of(case, device), context)
     except Exception as error:
         for pass_name in case.passes:
             send("row", _unmeasured(results.new_row(case.name, pass_name, OURS), error, device))

@@ -9,6 +9,7 @@ import numpy as np
 import fatops
 from fatops.demo.devices import Device
 from fatops.demo.experiment import Experiment
+from fatops.demo.inputs import Cloud
 from fatops.demo.panels import label, show_image
 from fatops.reference import with_numpy as reference
 
@@ -20,7 +21,7 @@ _CURVES: list[tuple[str, list[float], dict[str, Any]]] = [
 ]
 
 
-def prepare(photo: np.ndarray, device: Device) -> Experiment:
+def prepare(photo: np.ndarray, cloud: Cloud, device: Device) -> Experiment:
     x = _WHITE * photo.transpose(2, 0, 1)[None]
     calls = [(np.array(bias, np.float32), options) for _, bias, options in _CURVES]
     device_x = device.upload(x)

@@ -9,6 +9,7 @@ import numpy as np
 import fatops
 from fatops.demo.devices import Device
 from fatops.demo.experiment import Experiment
+from fatops.demo.inputs import Cloud
 from fatops.demo.motion import animate, flow_colours
 from fatops.demo.panels import show_image
 from fatops.reference import dain_with_numpy as reference
@@ -19,7 +20,7 @@ _PATCH = 3
 _LONGEST_SIDE = 256
 
 
-def prepare(photo: np.ndarray, device: Device) -> Experiment:
+def prepare(photo: np.ndarray, cloud: Cloud, device: Device) -> Experiment:
     step = -(-max(photo.shape[:2]) // _LONGEST_SIDE)
     motion = animate(photo[::step, ::step], _REACH)
     features = [_patches(frame) for frame in (motion.first, motion.second)]

@@ -9,6 +9,7 @@ import numpy as np
 import fatops
 from fatops.demo.devices import Device
 from fatops.demo.experiment import Experiment
+from fatops.demo.inputs import Cloud
 from fatops.demo.panels import show_image
 from fatops.reference import with_numpy as reference
 
@@ -17,7 +18,7 @@ _POINTS = np.array([[-1, -1], [1, -1], [-1, 1], [1, 1]])
 _LEVEL_COLOURS = np.array([[1.0, 0.96, 0.8], [0.99, 0.72, 0.35], [0.8, 0.36, 0.4], [0.32, 0.2, 0.48]])
 
 
-def prepare(photo: np.ndarray, device: Device) -> Experiment:
+def prepare(photo: np.ndarray, cloud: Cloud, device: Device) -> Experiment:
     height, width = photo.shape[:2]
     pyramid = _pyramid(photo)
     shapes = [level.shape[:2] for level in pyramid]

@@ -9,12 +9,13 @@ import numpy as np
 import fatops
 from fatops.demo.devices import Device
 from fatops.demo.experiment import Experiment
+from fatops.demo.inputs import Cloud
 from fatops.demo.motion import flow_colours
 from fatops.demo.panels import show_image
 from fatops.reference import dain_with_numpy as reference
 
 
-def prepare(photo: np.ndarray, device: Device) -> Experiment:
+def prepare(photo: np.ndarray, cloud: Cloud, device: Device) -> Experiment:
     height, width = photo.shape[:2]
     image = photo.transpose(2, 0, 1)[None]
     rows, columns = np.mgrid[:height, :width]

@@ -9,6 +9,7 @@ import numpy as np
 import fatops
 from fatops.demo.devices import Device
 from fatops.demo.experiment import Experiment
+from fatops.demo.inputs import Cloud
 from fatops.demo.panels import show_image
 from fatops.reference import with_numpy as reference
 
@@ -18,7 +19,7 @@ _GAIN, _CLAMP = 24.0, 1.0
 _DETAIL = (64, 96)
 
 
-def prepare(photo: np.ndarray, device: Device) -> Experiment:
+def prepare(photo: np.ndarray, cloud: Cloud, device: Device) -> Experiment:
     top, left = int(0.42 * photo.shape[0]), int(0.6 * photo.shape[1])
     x = np.ascontiguousarray(photo[top : top + _DETAIL[0], left : left + _DETAIL[1]].transpose(2, 0, 1)[None])
     bias = -np.median(x, axis=(0, 2, 3))

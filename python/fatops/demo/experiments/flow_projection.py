@@ -9,12 +9,13 @@ import numpy as np
 import fatops
 from fatops.demo.devices import Device
 from fatops.demo.experiment import Experiment
+from fatops.demo.inputs import Cloud
 from fatops.demo.motion import animate, flow_colours
 from fatops.demo.panels import show_image
 from fatops.reference import dain_with_numpy as reference
 
 
-def prepare(photo: np.ndarray, device: Device) -> Experiment:
+def prepare(photo: np.ndarray, cloud: Cloud, device: Device) -> Experiment:
     reach = min(photo.shape[:2]) // 8
     motion = animate(photo, reach)
     flow, nearness = device.upload(motion.flow), device.upload(motion.nearness)

@@ -35,7 +35,7 @@ def _weights() -> list[np.ndarray]:
     return [weight.astype(np.float32) for weight in (moments, pooling, tent)]
 
 
-def prepare(cloud: Cloud, device: Device) -> Experiment:
+def prepare(photo: np.ndarray, cloud: Cloud, device: Device) -> Experiment:
     fine = reference.unique_coordinates(cloud.voxels)
     coarse = reference.unique_coordinates(fine, _STRIDE)
     # A voxel takes the colour of its first point, and voxels are in the order of those.

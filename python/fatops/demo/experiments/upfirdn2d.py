@@ -9,6 +9,7 @@ import numpy as np
 import fatops
 from fatops.demo.devices import Device
 from fatops.demo.experiment import Experiment
+from fatops.demo.inputs import Cloud
 from fatops.demo.panels import show_image
 from fatops.reference import with_numpy as reference
 
@@ -16,7 +17,7 @@ _FACTOR = 4
 _TAPS = 6 * _FACTOR
 
 
-def prepare(photo: np.ndarray, device: Device) -> Experiment:
+def prepare(photo: np.ndarray, cloud: Cloud, device: Device) -> Experiment:
     x = photo.transpose(2, 0, 1)[None]
     distances = (np.arange(_TAPS) - (_TAPS - 1) / 2) / _FACTOR
     lanczos = fatops.setup_filter(np.sinc(distances) * np.sinc(distances / 3))

@@ -1,7 +1,9 @@
-"""The cases of cases.json, which the C++ benchmarks read too.
+"""The cases, which the C++ benchmarks read too. Each operator has a file here, and shared.json has filters and clouds.
 
-A case there lists the dtypes in which it runs under "gpu", "cpu" and "quick", the three suites. Its other keys are its
-parameters, which override its family's defaults. The sparse families run once on each point cloud.
+An operator's file lists its families of cases. A family names its `Workload`, as "module.Class" in `fatops.bench`.
+A case lists the dtypes in which it runs under "gpu", "cpu" and "quick", the three suites. Its other keys are its
+parameters, which override its family's defaults; "passes" is one, if they are not "forward" and "backward". The sparse
+families run once on each point cloud.
 """
 
 from __future__ import annotations
@@ -12,7 +14,11 @@ from typing import Any, Dict, NamedTuple, Sequence
 
 import numpy as np
 
-DEFINITIONS = json.loads(Path(__file__).with_name("cases.json").read_text(encoding="utf-8"))
+import fatops
+
+_FILES = {path.stem: json.loads(path.read_text(encoding="utf-8")) for path in Path(__file__).parent.glob("*.json")}
+SHARED = _FILES["shared"]
+FAMILIES = {family["family"]: family for operator in fatops.OPERATORS for family in _FILES.get(operator, [])}
 
 # On the CPU the plain form takes seconds per call on larger clouds, so they run only the cases marked "large_on_cpu".
 _LARGE_CLOUD = 100_000
@@ -41,17 +47,14 @@ class Case(NamedTuple):
 
     @property
     def passes(self) -> tuple[str, ...]:
-        if self.family == "sparse_conv_map":
-            return ("build",)
-        return ("backward",) if self.parameters.get("deterministic") else ("forward", "backward")
+        return tuple(self.parameters.get("passes", ("forward", "backward")))
 
 
 def cases_of(suite: str, clouds: Sequence[Cloud]) -> list[Case]:
     """The cases of "gpu", "cpu" or "quick", cloud by cloud."""
     cases = []
     for cloud in (None, *clouds):
-        for family in DEFINITIONS["families"]:
-            kind = family["family"]
+        for kind, family in FAMILIES.items():
             if kind.startswith("sparse_conv") != (cloud is not None):
                 continue
             prefix = kind if cloud is None else f"sparse_conv/{cloud.name}"
