@@ -55,6 +55,13 @@ class NeighborTable(NamedTuple):
     mirrored: bool
 
 
+class ConvolutionOperands(NamedTuple):
+    table: NeighborTable
+    backward: tuple[Any, ...]
+    """The table's neighbours; the reverse table's arrays; the pairs' inputs, outputs and counts; and whether the
+    reverse table is mirrored. If no gradient is wanted, all but the first are None."""
+
+
 def _hash_rows(
     source: Array,
     cell: list[int] | None,
@@ -234,6 +241,8 @@ class _Links:
         self.maps = (fine, coarse)
         self.displacements = displacements
         self.parts: list[Cached | None] = [None, None, None]
+        self.operands: dict[tuple[int, bool, int], ConvolutionOperands] = {}
+        """By the output's side, whether they serve gradients, and the stream that may read them with no more ado."""
 
     def __getstate__(self) -> dict[str, Any]:
         *tables, pairs = (part and part.get() for part in self.parts)
@@ -242,6 +251,7 @@ class _Links:
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.maps, self.displacements = state["maps"], state["displacements"]
         self.parts = [part and cache_type(part[0])(part) for part in (*state["tables"], state["pairs"])]
+        self.operands = {}
 
     def part(self, index: int) -> Any:
         part = self.parts[index]
@@ -271,7 +281,8 @@ class _Links:
         )
         kind = type(self.maps[0]._cached)
         is_kept = not kind.is_capturing(fine[0])
-        for index, value in enumerate([NeighborTable(*built[2:5]), NeighborTable(built[0], built[1], False), tuple(built[5:])]):
+        parts = (NeighborTable(*built[2:5]), NeighborTable(built[0], built[1], False), tuple(built[5:]))
+        for index, value in enumerate(parts):
             if values[index] is None and value[0] is not None:
                 values[index] = value
                 if is_kept:
@@ -369,8 +380,19 @@ class KernelMap:
     def _forward_table(self) -> NeighborTable:
         return self._links.part(self._output_side)
 
-    def _backward_map(self) -> tuple[Any, ...]:
-        """Whether the reverse table is mirrored, its two arrays, and the pairs' inputs, outputs and counts."""
-        side = self._output_side
-        (neighbors, order, mirrored), pairs = self._links.with_pairs(1 - side)
-        return mirrored, neighbors, order, pairs[1 - side], pairs[side], pairs[2]
+    def _operands(self, backward: bool) -> ConvolutionOperands:
+        """Ready to be read on the current stream."""
+        links, side = self._links, self._output_side
+        rows = links.maps[0]._cached
+        stream = rows.current_stream()
+        known = None if stream is None else links.operands.get((side, backward, stream))
+        if known is not None:
+            return known
+        table, others = links.part(side), (None,) * 6
+        if backward:
+            reverse, pairs = links.with_pairs(1 - side)
+            others = (reverse.neighbors, reverse.order, pairs[1 - side], pairs[side], pairs[2], reverse.mirrored)
+        operands = ConvolutionOperands(table, (table.neighbors, *others))
+        if stream is not None and not rows.is_capturing(table.neighbors):
+            links.operands[side, backward, stream] = operands
+        return operands

@@ -4,7 +4,9 @@ import contextlib
 import copy
 import gc
 import pickle
+import threading
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -73,14 +75,26 @@ def activated_in_place(s):
     return [s.relu(y), y]
 
 
+@torch.no_grad()
 def both_sides_of_an_activation(s):
     y = s.norm(s.fresh())
     return [s.relu(y, False), s.relu(y, False, 0.2), y]
 
 
+@torch.no_grad()
 def sums_out_of_place(s):
     y, residual = s.norm(s.fresh()), s.fresh(1)
     return [s.relu(residual + y), y + residual + residual, y + y, y, residual]
+
+
+def gradient_of_the_norms_own_output(s):
+    """As attribution methods take it, from an output that a hook has kept."""
+    results = []
+    for follow in (lambda y: s.relu(y, False), lambda y: y + s.fresh(1)):
+        _deferred._read_directly.clear()
+        y = s.norm(s.fresh())
+        results += torch.autograd.grad(s.read(follow(y)).sin().sum(), s.read(y))
+    return results
 
 
 def own_input_as_residual(s):
@@ -187,6 +201,7 @@ PROGRAMS = [
     activated_in_place,
     both_sides_of_an_activation,
     sums_out_of_place,
+    gradient_of_the_norms_own_output,
     own_input_as_residual,
     exposed_residual,
     residual_edited_later,
@@ -312,6 +327,23 @@ def test_a_waiting_output_is_freed_without_the_cycle_collector():
         gc.enable()
 
 
+def test_a_thread_may_read_an_output_while_another_writes_it(monkeypatch):
+    late_output, seen = _deferred.Deferred.late_output, []
+
+    def overtaken(deferred):
+        monkeypatch.undo()
+        thread = threading.Thread(target=lambda: seen.append(y.features))
+        thread.start()
+        thread.join()
+        return late_output(deferred)
+
+    s, plain = Scene(False, "cpu"), Scene(True, "cpu")
+    y = s.norm(s.fresh())
+    monkeypatch.setattr(_deferred.Deferred, "late_output", overtaken)
+    assert y.features is seen[0]
+    assert_close(seen[0], plain.norm(plain.fresh()))
+
+
 def residual_block(ME, kind, device):
     blocks = ME.modules.resnet_block
     inputs, stride = {"identity": (8, 1), "wider": (4, 1), "strided": (8, 2), "bottleneck": (4, 1), "bare": (4, 1)}[
@@ -392,6 +424,30 @@ def test_every_hook_in_a_block_sees_its_own_layers_result(ME):
     everything = seen_by(model.modules())
     for module in model.modules():
         assert_close([y for _, y in seen_by([module])], [y for owner, y in everything if owner is module])
+
+
+def test_a_block_calls_a_forward_that_was_patched_on_its_class(ME, monkeypatch):
+    model, _, features, coordinates = residual_block(ME, "identity", "cpu")
+    for kind in (ME.MinkowskiConvolution, sparse.BatchNorm, sparse.Pointwise):
+        calls = mock.create_autospec(kind.forward, side_effect=kind.forward)
+        with monkeypatch.context() as patch:
+            patch.setattr(kind, "forward", calls)
+            model(ME.SparseTensor(features, coordinates))
+        assert calls.call_count == 2
+
+
+def test_a_loss_holds_no_table_after_its_last_backward_pass(ME):
+    model, _, features, coordinates = residual_block(ME, "identity", "cpu")
+    x = ME.SparseTensor(features, coordinates)
+    loss = model(model.conv1(x)).F.sum()
+    table = weakref.ref(x.manager.pairs(x.key, x.key, model.conv1.window)._forward_table().neighbors)
+    del x
+    loss.backward(retain_graph=True)
+    assert table() is not None
+    loss.backward()
+    assert table() is None
+    with pytest.raises(RuntimeError, match="backward through the graph a second time"):
+        loss.backward()
 
 
 @on_gpu

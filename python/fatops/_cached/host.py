@@ -17,6 +17,10 @@ class Cached:
         """The tuple, ready to be read on the current stream."""
         return self.value
 
+    def current_stream(self) -> int | None:
+        """That of the arrays' device: a result of `get` stays good for it. None while a compiler traces."""
+        return 0
+
     @staticmethod
     def build(function: Callable[..., T], *arguments: Any) -> T:
         """Calls a function that makes a new map or new links, so that its results are ordinary arrays."""

@@ -36,6 +36,9 @@ class CachedCupy(Cached):
             self._readers.add(stream.ptr)
         return self.value
 
+    def current_stream(self) -> int | None:
+        return _current_stream(self.value[0]).ptr
+
     @staticmethod
     def is_capturing(array: Any) -> bool:
         stream = _current_stream(array)

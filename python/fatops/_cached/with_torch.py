@@ -86,6 +86,9 @@ class CachedTensors(Cached):
             self.complete(self._admit_stream)
         return self.value
 
+    def current_stream(self) -> int | None:
+        return None if is_compiling() else raw_stream(self._device) if self._device >= 0 else 0
+
     def _admit_stream(self) -> None:
         # A capture may not wait for work outside it. PyTorch starts one by waiting for the whole device.
         if self.is_capturing(self.value[0]):

@@ -8,9 +8,7 @@ from fatops._arguments import Array
 from fatops._backends.base import Backend
 from fatops._backends.description import Result, like, widened
 from fatops._backends.operator import Operator, backend_of
-from fatops._coordinates import KernelMap
-
-_NO_BACKWARD_MAP = (False, None, None, None, None, None)
+from fatops._coordinates import ConvolutionOperands, KernelMap
 
 
 def sparse_conv(features: Array, weight: Array, kernel_map: KernelMap, bias: Array | None = None) -> Array:
@@ -26,6 +24,12 @@ def sparse_conv(features: Array, weight: Array, kernel_map: KernelMap, bias: Arr
     Returns:
         [output rows, C_out] in the dtype of `features`. Sums are fp32, or fp64 for fp64.
     """
+    if hasattr(features, "is_quantized") and type(kernel_map) is KernelMap:
+        from fatops._ops.sparse_conv_eager import convolve_eagerly
+
+        output = convolve_eagerly(features, weight, bias, kernel_map)
+        if output is not None:
+            return output
     backend = backend_of("features", features)
     if not isinstance(kernel_map, KernelMap):
         raise TypeError(f"kernel_map must be a KernelMap, got {type(kernel_map).__name__}")
@@ -45,12 +49,13 @@ def convolve_checked(
     backend: Backend, features: Array, weight: Array, bias: Array | None, kernel_map: KernelMap
 ) -> Array:
     """For layers, which know their operands' types and ranks."""
-    neighbors, order, mirrored = kernel_map._forward_table()
-    wanted = backend.wants_gradient(features, weight)
-    reverse_mirrored, *backward_map = kernel_map._backward_map() if wanted else _NO_BACKWARD_MAP
-    return FORWARD(
-        backend.autocast(features), weight, bias, neighbors, order, *backward_map, mirrored, reverse_mirrored
-    )
+    operands = kernel_map._operands(backend.wants_gradient(features, weight))
+    return convolve_over(backend.autocast(features), weight, bias, operands)
+
+
+def convolve_over(features: Array, weight: Array, bias: Array | None, operands: ConvolutionOperands) -> Array:
+    (neighbors, order, mirrored), backward = operands
+    return FORWARD(features, weight, bias, neighbors, order, *backward[1:6], mirrored, backward[6])
 
 
 def _shapes(features: Array, weight: Array, bias: Any, neighbors: Array, *others: Any) -> list[Result]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable, Sequence
+from typing import Any, Sequence
 
 import torch
 from torch import Tensor, is_grad_enabled, nn
@@ -12,6 +12,7 @@ from fatops._backends.tensors import TORCH
 from fatops._backends.tracing import are_plain, is_vectorized
 from fatops._images import selected_image
 from fatops._ops.normalize_rows import BACKWARD, BATCH, KNOWN, OUTPUT
+from fatops._ops.sparse_conv_eager import direct_apply
 from fatops.sparse._inner import LINEAR, Activation, is_unobserved
 from fatops.sparse._synchronized import SynchronizedNorm
 
@@ -175,12 +176,6 @@ def _backward_by_torch(
         grad.to(wide), rows, _carrying(scale, weight), mean, variance, mean, inverse, from_batch, eps, [True] * 3
     )
     return [gradient if flag else None for gradient, flag in zip((*gradients, grad), wanted)]
-
-
-def direct_apply(function: Any) -> Callable[..., Any]:
-    """A Function's own `apply` takes microseconds to look for torch.func's transforms, which never come this way."""
-    base: Any = super(torch.autograd.Function, function)
-    return base.apply
 
 
 _apply = direct_apply(fatops_batch_norm_rows)

@@ -6,15 +6,17 @@ A model calls these as three layers, and must not be able to tell:
   statistics and copies the parameters. Only the pass that writes the output waits.
 - That pass reads the input and the residual, so both must be sealed: results of layers that nothing outside this
   package has been given. Asking for sealed features first writes every output that still waits on them.
-- A sum or an activation joins only in the modes of the norm's own call, and only on the default stream. Any other use
-  of the output writes it as the norm's call would have, and that module does not wait again.
+- A sum or an activation joins only in the modes of the norm's own call, and only on the default stream. While
+  gradients are recorded it must also be in place: otherwise the norm's own output stays within the model's reach, and
+  has to lie on the gradient's path.
+- Any other use of the output writes it as the norm's call would have, and that module does not wait again.
 """
 
 from __future__ import annotations
 
 import contextlib
 import weakref
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Tuple
 
 import torch
 from torch import Tensor
@@ -22,7 +24,10 @@ from torch import Tensor
 from fatops._backends.tracing import is_watched, may_hook_saved_tensors, raw_stream
 from fatops._cached.with_torch import CachedTensors
 from fatops.sparse._batch_norm import NormCall
-from fatops.sparse._inner import LINEAR
+from fatops.sparse._inner import LINEAR, Activation
+
+Modes = Tuple[bool, bool]
+"""Whether gradients are recorded, and whether this is inference mode."""
 
 # In evaluation, waiting costs a launch to copy the parameters. That pays where the passes that it saves take longer.
 _MIN_ELEMENTS_IN_EVALUATION = 2**22
@@ -40,8 +45,8 @@ class Seal:
         self.readers = (*(known for known in self.readers if known() is not None), weakref.ref(reader))
 
 
-def current_modes(features: Tensor) -> tuple[bool, bool] | None:
-    """Whether gradients are recorded and whether this is inference mode, or None if no output may wait or join here."""
+def _current_modes(features: Tensor) -> Modes | None:
+    """None if no output may wait or join here."""
     if is_watched() or (features.is_cuda and raw_stream(features.get_device())):
         return None
     if torch.is_grad_enabled():
@@ -51,11 +56,12 @@ def current_modes(features: Tensor) -> tuple[bool, bool] | None:
 
 
 class Deferred(NamedTuple):
-    """What remains to be done to a sparse tensor's array, which is still the norm's input."""
+    """What remains to be done to a norm's input. It never changes, so several threads may read one output."""
 
     module: Any
     call: NormCall
-    modes: tuple[bool, bool]
+    modes: Modes
+    input: Tensor
     seal: Seal
     residual: Tensor | None = None
 
@@ -66,31 +72,38 @@ class Deferred(NamedTuple):
             return None
         if seal is None or not seal.is_intact or module in _read_directly:
             return None
-        modes = current_modes(features)
+        modes = _current_modes(features)
         if modes is None:
             return None
         call.measure(features)
-        return Deferred(module, call, modes, seal)
+        return Deferred(module, call, modes, features, seal)
 
-    def traced_output(self, features: Tensor) -> Tensor:
-        output = self.call.output_by_torch(features)
+    def may_join(self, in_place: bool) -> bool:
+        return (in_place or not self.modes[0]) and self.modes == _current_modes(self.input)
+
+    def output(self, activation: Activation) -> Tensor:
+        return self.call.output(self.input, self.residual, activation)
+
+    def traced_output(self) -> Tensor:
+        output = self.call.output_by_torch(self.input)
         output = output if self.residual is None else output + self.residual
         return output if self.modes[0] else output.detach()
 
-    def late_output(self, features: Tensor) -> Tensor:
+    def late_output(self) -> Tensor:
         """The output as the norm's call would have left it, whatever the modes and the stream are now."""
         _read_directly.add(self.module)
-        return CachedTensors.complete(self._in_its_modes, features)
+        return CachedTensors.complete(self._in_its_modes)
 
-    def _in_its_modes(self, features: Tensor) -> Tensor:
+    def _in_its_modes(self) -> Tensor:
+        records, is_inference = self.modes
         with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(self.modes[1]))
-            stack.enter_context(torch.set_grad_enabled(self.modes[0]))
-            if self.modes[0] and may_hook_saved_tensors():
+            stack.enter_context(torch.inference_mode(is_inference))
+            stack.enter_context(torch.set_grad_enabled(records))
+            if records and may_hook_saved_tensors():
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach))
-            if features.is_cuda and not CachedTensors.is_capturing(features):
-                stream = torch.cuda.default_stream(features.device)
+            if self.input.is_cuda and not CachedTensors.is_capturing(self.input):
+                stream = torch.cuda.default_stream(self.input.device)
                 stack.enter_context(torch.cuda.stream(stream))
                 # Any stream that has waited for the norm's call may read the output, and none can be told to wait more.
                 stack.callback(stream.synchronize)
-            return self.call.output(features, self.residual, LINEAR)
+            return self.output(LINEAR)

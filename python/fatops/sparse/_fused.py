@@ -13,15 +13,18 @@ from torch import Tensor, is_grad_enabled
 
 from fatops._backends.tensors import TORCH
 from fatops._backends.tracing import PLAIN_TYPES
-from fatops._coordinates import KernelMap
+from fatops._coordinates import ConvolutionOperands, KernelMap
 from fatops._ops import sparse_conv
 from fatops._ops.normalize_rows import AFTER_CONVOLUTION
-from fatops.sparse._batch_norm import NormCall, direct_apply, is_plain_backward, norm_gradients
+from fatops._ops.sparse_conv_eager import CAN_HIDE_TABLES, convolution_gradients, direct_apply
+from fatops.sparse._batch_norm import NormCall, is_plain_backward, norm_gradients
 from fatops.sparse._inner import LINEAR, Activation, activation_of, is_unobserved
 from fatops.sparse._layers import BatchNorm, Convolution, Pointwise
 from fatops.sparse._tensor import SparseTensor
 from fatops.sparse.functional import convolve
 
+# Tools patch classes too.
+_NORM_FORWARD, _POINTWISE_FORWARD = BatchNorm.forward, Pointwise.forward
 # Which of the output, the convolution's own result and the statistics are wanted.
 _OUTPUT, _OUTPUT_AND_STATISTICS = (True, False, False), (True, False, True)
 
@@ -34,9 +37,9 @@ def fused_layers(conv: Convolution, norm: Any, pointwise: Any, x: Any, residual:
     """
     activation: Activation | None = LINEAR
     if pointwise is not None:
-        is_usual = type(pointwise).forward is Pointwise.forward and is_unobserved(pointwise)
+        is_usual = type(pointwise).forward is _POINTWISE_FORWARD and is_unobserved(pointwise)
         activation = activation_of(pointwise._modules.get("module")) if is_usual else None
-    if activation is None or type(norm).forward is not BatchNorm.forward or not isinstance(x, SparseTensor):
+    if activation is None or type(norm).forward is not _NORM_FORWARD or not isinstance(x, SparseTensor):
         return None
     kernel, bias = conv._parameters.get("kernel"), conv._parameters.get("bias", False)
     if kernel is None or type(kernel) not in PLAIN_TYPES or not is_unobserved(conv) or not is_unobserved(norm):
@@ -58,13 +61,22 @@ def fused_layers(conv: Convolution, norm: Any, pointwise: Any, x: Any, residual:
             return None
         added = residual._read()
 
-    if pairs is not None and not is_grad_enabled():
+    output = None if pairs is None else convolve_and_normalize(features, kernel, pairs, call, activation, added)
+    if output is None:
+        output = call.output(convolve(x, kernel, None, conv.window, conv.transposed)._read(), added, activation)
+    return x._sealed(output, key)
+
+
+def convolve_and_normalize(
+    features: Tensor, kernel: Tensor, pairs: KernelMap, call: NormCall, activation: Activation, residual: Any = None
+) -> Tensor | None:
+    """For plain, checked tensors, cast for autocast. None if the convolution must be a call of its own."""
+    if not is_grad_enabled():
         wanted = _OUTPUT_AND_STATISTICS if call.from_batch else _OUTPUT
-        return x._sealed(_run(features, kernel, added, call, activation, pairs._forward_table(), wanted)[0], key)
-    if pairs is not None and call.from_batch and kernel.requires_grad:
-        return x._sealed(_apply(features, kernel, call.weight, call.bias, added, call, activation, pairs), key)
-    convolved = convolve(x, kernel, None, conv.window, conv.transposed)
-    return x._sealed(call.output(convolved._read(), added, activation), key)
+        return _run(features, kernel, residual, call, activation, pairs._operands(False)[0], wanted)[0]
+    if call.from_batch and kernel.requires_grad and CAN_HIDE_TABLES:
+        return _apply(features, kernel, call.weight, call.bias, residual, call, activation, pairs._operands(True))
+    return None
 
 
 def _run(
@@ -87,32 +99,27 @@ class fatops_sparse_conv_batch_norm(torch.autograd.Function):
         residual: Any,
         call: NormCall,
         activation: Activation,
-        pairs: KernelMap,
+        operands: ConvolutionOperands,
     ) -> Tensor:
-        table = pairs._forward_table()
-        output, convolved, ctx.statistics = _run(features, kernel, residual, call, activation, table, None)
-        reverse_mirrored, *backward_map = pairs._backward_map()
+        output, convolved, ctx.statistics = _run(features, kernel, residual, call, activation, operands[0], None)
         activated = None if residual is None or activation is LINEAR else output
-        ctx.save_for_backward(
-            convolved, activated, weight, table.order, features, kernel, table.neighbors, *backward_map
-        )
-        ctx.attributes, ctx.mirrored = (call.eps, *activation, True), (table.mirrored, reverse_mirrored)
+        ctx.save_for_backward(convolved, activated, weight, features, kernel)
+        ctx.attributes, ctx.operands = (call.eps, *activation, True), operands
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        convolved, output, weight, order, *operands = ctx.saved_tensors
+        convolved, output, weight, features, kernel = ctx.saved_tensors
         wanted, is_plain = ctx.needs_input_grad, is_plain_backward(grad, convolved)
         if is_grad_enabled():  # A second derivative needs its history.
-            convolved = sparse_conv.FORWARD(*operands[:2], None, operands[2], order, *operands[3:], *ctx.mirrored)
+            convolved = sparse_conv.convolve_over(features, kernel, None, ctx.operands)
         grad, *others = norm_gradients(ctx, grad, convolved, weight, output, (True, *wanted[2:5]), is_plain)
         # Two nodes would have freed these before the convolution's gradients take memory.
         del convolved, output
         if hasattr(ctx, "maybe_clear_saved_tensors"):
             ctx.maybe_clear_saved_tensors()
-        arguments = (grad, *operands, ctx.mirrored[1], None, (wanted[0], wanted[1], False))
-        gradients = TORCH.run(sparse_conv.BACKWARD, arguments) if is_plain else sparse_conv.BACKWARD(*arguments)
-        return (*(gradients[index] if wanted[index] else None for index in (0, 1)), *others, None, None, None)
+        gradients = convolution_gradients(ctx, grad, features, kernel, None)
+        return (gradients[0] if wanted[0] else None, gradients[1], *others, None, None, None)
 
 
 _apply = direct_apply(fatops_sparse_conv_batch_norm)

@@ -239,9 +239,7 @@ class BatchNorm(nn.Module):
         deferred = Deferred.start(norm, call, features, x._seal)
         if deferred is None:
             return x._sealed(call.output(features, None, LINEAR), x.key)
-        result = x._sealed(features, x.key)
-        result._defer(deferred)
-        return result
+        return x._waiting_for(deferred, x.key)
 
 
 class InstanceNorm(nn.Module):

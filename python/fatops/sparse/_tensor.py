@@ -10,7 +10,7 @@ import torch
 from fatops._backends.tracing import PLAIN_TYPES, is_compiling
 from fatops._cached.with_torch import CachedTensors, refuse_tracers
 from fatops.sparse._checks import expect_tensor
-from fatops.sparse._deferred import Deferred, Seal, current_modes
+from fatops.sparse._deferred import Deferred, Seal
 from fatops.sparse._dense import to_dense
 from fatops.sparse._inner import LINEAR, Activation
 from fatops.sparse._links import RowLinks, expect_reduction
@@ -211,9 +211,9 @@ class Rows:
     def __add__(self, other: Any) -> Any:
         if isinstance(other, Rows):
             norm, residual = (other, self) if self._deferred is None else (self, other)
-            if norm._deferred is not None and self.manager is other.manager:
-                result = self._sealed(norm._array, norm.key)
-                result._defer(norm._deferred)
+            deferred = norm._deferred
+            if deferred is not None and self.manager is other.manager and deferred.may_join(in_place=False):
+                result = self._waiting_for(deferred, norm.key)
                 if result._join_residual(residual):
                     return result
         return self._add(other)
@@ -229,13 +229,14 @@ class Rows:
         if deferred is None:
             return self._array
         if is_compiling():
-            features = deferred.traced_output(self._array)
+            features = deferred.traced_output()
         else:
-            features = deferred.late_output(self._array)
+            features = deferred.late_output()
             if CachedTensors.is_capturing(features):
                 return features
-        self._array, self._deferred = features, None
-        return features
+        if self._deferred is deferred:  # Of two threads, the first one's output stays.
+            self._array, self._deferred = features, None
+        return self._array
 
     def _edit(self) -> torch.Tensor:
         """The features, for a layer that changes them in place."""
@@ -267,30 +268,32 @@ class Rows:
         is_plain = type(array) in PLAIN_TYPES and not array.is_neg()
         return is_plain and array.dtype is like.dtype and array.shape == shape and array.device == like.device
 
-    def _defer(self, deferred: Deferred) -> None:
-        self._deferred = deferred
-        deferred.seal.add_reader(self)
+    def _waiting_for(self: Self, deferred: Deferred, key: MapKey) -> Self:
+        result = self._sealed(deferred.input, key)
+        result._deferred = deferred
+        deferred.seal.add_reader(result)
+        return result
 
     def _join_residual(self, other: Any) -> bool:
         deferred = self._deferred
         if deferred is None or deferred.residual is not None or other is self:
             return False
-        array = self._array
-        if deferred.modes != current_modes(array) or not self._can_add(other, self.key, array, array.shape):
+        array = deferred.input
+        if not deferred.may_join(in_place=True) or not self._can_add(other, self.key, array, array.shape):
             return False
-        residual, seal = other._read(), other._seal
+        deferred, seal = deferred._replace(residual=other._read()), other._seal
         if seal is not None and seal.is_intact:
-            self._deferred = deferred._replace(residual=residual)
+            self._deferred = deferred
             seal.add_reader(self)
         else:
-            self._array, self._deferred = deferred.call.output(self._array, residual, LINEAR), None
+            self._array, self._deferred = deferred.output(LINEAR), None
         return True
 
     def _join_activation(self: Self, activation: Activation, in_place: bool) -> Self | None:
         deferred = self._deferred
-        if deferred is None or deferred.modes != current_modes(self._array):
+        if deferred is None or not deferred.may_join(in_place):
             return None
-        features = deferred.call.output(self._array, deferred.residual, activation)
+        features = deferred.output(activation)
         if not in_place:
             return self._sealed(features, self.key)
         self._array, self._deferred = features, None

@@ -13,11 +13,12 @@ from ..MinkowskiConvolution import MinkowskiConvolution
 from ..MinkowskiNormalization import MinkowskiBatchNorm
 
 ReLU = vars(MinkowskiNonlinearity)["MinkowskiReLU"]
+_CONVOLUTION_FORWARD = MinkowskiConvolution.forward
 
 
 def _fused(conv: Any, norm: Any, relu: Any, x: Any, residual: Any = None) -> Any:
     """None if the layers must be called one by one. Projects replace them."""
-    return fused_layers(conv, norm, relu, x, residual) if type(conv).forward is MinkowskiConvolution.forward else None
+    return fused_layers(conv, norm, relu, x, residual) if type(conv).forward is _CONVOLUTION_FORWARD else None
 
 
 class _Residual(nn.Module):
