@@ -12,12 +12,12 @@ from torch import Tensor, is_grad_enabled
 
 from fatops import _native
 from fatops._backends.description import DEFINITIONS
-from fatops._backends.pytorch import call
 from fatops._backends.tensors import TORCH
 from fatops._backends.tracing import are_plain
 from fatops._coordinates import ConvolutionOperands, KernelMap
 
-_FORWARD, _BACKWARD = DEFINITIONS["sparse_conv"], DEFINITIONS["sparse_conv_backward"]
+_FORWARD = DEFINITIONS["sparse_conv"]
+_BACKWARD: Any = DEFINITIONS["sparse_conv_backward"]
 _keeps_graph: Any = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", None)
 CAN_HIDE_TABLES = _keeps_graph is not None
 
@@ -49,7 +49,7 @@ def _run(features: Tensor, weight: Tensor, bias: Any, operands: ConvolutionOpera
 def convolution_gradients(ctx: Any, grad: Tensor, features: Tensor, weight: Tensor, bias_dtype: Any) -> Any:
     """Those of a Function's first two inputs, and of a bias if it has a dtype. `ctx.operands` has the tables."""
     wanted = (*ctx.needs_input_grad[:2], bias_dtype is not None)
-    gradients = call(_BACKWARD, (grad, features, weight, *ctx.operands[1], bias_dtype, wanted))
+    gradients = _BACKWARD(grad, features, weight, *ctx.operands[1], bias_dtype, wanted)
     if not _keeps_graph():  # As for saved tensors: a loss that is kept after its backward pass must hold none.
         ctx.operands = None
     return gradients
