@@ -1,6 +1,6 @@
 """Times MinkUNet34C, maps included, through the MinkowskiEngine API.
 
-    fatops run bench/networks/sparse_unet.py FILE[:VOXEL[:COPIES]] ...
+    fatops run bench/networks/sparse_unet.py [--own-blocks] FILE[:VOXEL[:COPIES]] ...
 
 Each copy of a cloud is turned about the z axis by its own angle, since equal copies are easier than a real batch.
 PyTorch's settings are left at their defaults. Under plain `python` it times the original, if that is installed.
@@ -32,30 +32,39 @@ def activated(layer: Any, inputs: int, outputs: int, size: int, stride: int) -> 
     return nn.Sequential(convolution, ME.MinkowskiBatchNorm(outputs), ME.MinkowskiReLU(inplace=True))
 
 
-def residual_blocks(inputs: int, width: int, count: int) -> nn.Module:
+class OwnBlock(BasicBlock):
+    """A residual block as projects write it themselves, with a call for each layer."""
+
+    def forward(self, x: Any) -> Any:
+        y = self.norm2(self.conv2(self.relu(self.norm1(self.conv1(x)))))
+        y += x if self.downsample is None else self.downsample(x)
+        return self.relu(y)
+
+
+def residual_blocks(block: Any, inputs: int, width: int, count: int) -> nn.Module:
     shortcut = None
     if inputs != width:
         shortcut = nn.Sequential(ME.MinkowskiConvolution(inputs, width, 1, dimension=3), ME.MinkowskiBatchNorm(width))
-    first = BasicBlock(inputs, width, downsample=shortcut, dimension=3)
-    return nn.Sequential(first, *(BasicBlock(width, width, dimension=3) for _ in range(count - 1)))
+    first = block(inputs, width, downsample=shortcut, dimension=3)
+    return nn.Sequential(first, *(block(width, width, dimension=3) for _ in range(count - 1)))
 
 
 class UNet(nn.Module):
     """The network of Choy, Gwak and Savarese, "4D Spatio-Temporal ConvNets", CVPR 2019."""
 
-    def __init__(self, inputs: int, classes: int) -> None:
+    def __init__(self, inputs: int, classes: int, block: Any = BasicBlock) -> None:
         super().__init__()
         self.stem = activated(ME.MinkowskiConvolution, inputs, STEM_WIDTH, 5, 1)
         self.down, self.up, self.merge = nn.ModuleList(), nn.ModuleList(), nn.ModuleList()
         width, skipped = STEM_WIDTH, []
         for level_width, count in ENCODER:
             halving = activated(ME.MinkowskiConvolution, width, width, 2, 2)
-            self.down.append(nn.Sequential(halving, residual_blocks(width, level_width, count)))
+            self.down.append(nn.Sequential(halving, residual_blocks(block, width, level_width, count)))
             skipped.append(width)
             width = level_width
         for level_width, count in DECODER:
             self.up.append(activated(ME.MinkowskiConvolutionTranspose, width, level_width, 2, 2))
-            self.merge.append(residual_blocks(level_width + skipped.pop(), level_width, count))
+            self.merge.append(residual_blocks(block, level_width + skipped.pop(), level_width, count))
             width = level_width
         self.head = ME.MinkowskiConvolution(width, classes, 1, bias=True, dimension=3)
 
@@ -108,12 +117,14 @@ def cost(network: UNet, coordinates: torch.Tensor, half: bool, training: bool) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("clouds", nargs="+", metavar="FILE[:VOXEL[:COPIES]]")
+    parser.add_argument("--own-blocks", action="store_true", help="call each layer of a residual block separately")
+    options = parser.parse_args()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        given = [turned_copies(text) for text in parser.parse_args().clouds]
+        given = [turned_copies(text) for text in options.clouds]
     except ValueError as error:
         parser.error(str(error))
-    network = UNet(3, 20).to(device)
+    network = UNet(3, 20, OwnBlock if options.own_blocks else BasicBlock).to(device)
     print(f"{sum(weight.numel() for weight in network.parameters()) / 1e6:.1f} million weights on {device}")
     for name, cells in given:
         coordinates = torch.as_tensor(cells, device=device)

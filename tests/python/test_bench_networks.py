@@ -24,11 +24,12 @@ def output_of(monkeypatch, capsys):
     return run
 
 
-def test_the_sparse_unet_has_the_weights_of_minkunet34c(output_of, tmp_path):
+@pytest.mark.parametrize("options", [[], ["--own-blocks"]])
+def test_the_sparse_unet_has_the_weights_of_minkunet34c(output_of, tmp_path, options):
     np.save(tmp_path / "cloud.npy", np.arange(30.0).reshape(10, 3))
     dropin.enable()
     try:
-        output = output_of("sparse_unet.py", tmp_path / "cloud.npy")
+        output = output_of("sparse_unet.py", *options, tmp_path / "cloud.npy")
     finally:
         dropin.disable()
     assert "37.9 million weights" in output
