@@ -3,7 +3,7 @@
 
 #include "api/c_support.h"
 #include "api/registry.h"
-#include "fatops/memory.h"
+#include "api/workspace.h"
 
 namespace fatops::detail {
 namespace {
@@ -81,35 +81,6 @@ void write_outputs(const Arguments& arguments, const fatops_arguments& given) {
     given.outputs[index] = to_c(arguments.output_views[index]);
 }
 
-Status run_with_workspace(const Description& op, Arguments& arguments, const fatops_context& given) {
-  Context context = from_c(given);
-  const Device device = arguments.input_views[0].device;
-  // The CPU is done with it on return, so small calls need neither an allocation nor a second attempt.
-  std::byte small_workspace[16 << 10];
-  if (!device.is_cuda()) {
-    context.workspace = small_workspace;
-    context.workspace_bytes = sizeof(small_workspace);
-  }
-  Status status = op.run(arguments, context);
-  if (status.code != Code::needs_workspace) return status;
-
-  context.workspace_bytes = status.workspace_bytes;
-  if (given.allocate == nullptr) {
-    if (status = allocate(device, context.workspace_bytes, &context.workspace); !status.ok()) return status;
-    status = op.run(arguments, context);
-    if (const Status waited = synchronize(device, given.stream); status.ok()) status = waited;
-    const Status released = release(device, context.workspace);
-    return status.ok() ? released : status;
-  }
-  context.workspace = given.allocate(given.state, to_c(device), context.workspace_bytes);
-  if (context.workspace == nullptr) {
-    fail(Code::out_of_memory, "context->allocate must give ", context.workspace_bytes, " bytes, got null");
-  }
-  status = op.run(arguments, context);
-  if (given.release != nullptr) given.release(given.state, to_c(device), context.workspace);
-  return status;
-}
-
 }  // namespace
 
 fatops_code to_c(const Status& status) {
@@ -159,7 +130,7 @@ fatops_code fatops_run(const fatops_operator* op, const fatops_arguments* argume
     const Description& description = description_of(op);
     Arguments own;
     const fatops_arguments given = read_arguments(description, arguments, Stage::run, own);
-    const Status status = run_with_workspace(description, own, read_context(context));
+    const Status status = run_with_workspace(description, own, given, read_context(context));
     if (status.ok()) write_outputs(own, given);
     return status;
   }));

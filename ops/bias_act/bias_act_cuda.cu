@@ -214,6 +214,7 @@ struct GradientPack {
 };
 
 // The bias gradient's partial sums are [outer, channels, inner] in scratch, and a second kernel adds them in order.
+// There is no `data` if no gradient is wanted, or if the columns' sums are the gradient itself.
 struct PartialSums {
   void* data;
   int64_t outer;
@@ -284,7 +285,10 @@ __global__ void __launch_bounds__(kThreads, kColumnBlocksPerSm)
       for (int index = 0; index < kPack<T>; ++index) column_sums[index] += index < valid ? results[index] : 0;
     }
   }
-  if (sums.data != nullptr) store_narrowed(static_cast<Real*>(sums.data) + column, column_sums);
+  if (sums.data != nullptr) return store_narrowed(static_cast<Real*>(sums.data) + column, column_sums);
+  if (!problem.grad_bias) return;
+#pragma unroll
+  for (int index = 0; index < kPack<T>; ++index) problem.grad_bias.store(column + index, column_sums[index]);
 }
 
 // A block adds up one channel.
@@ -311,12 +315,13 @@ void run_backward(const Problem& problem, Call& call) {
   const auto [by_runs, step, outer, inner] = plan_backward(problem, call.gpu());
   PartialSums sums{nullptr, outer, inner};
   const int64_t partials = sums.outer * problem.channels * sums.inner;
-  if (problem.grad_bias) sums.data = call.scratch<Real>(partials);
+  const bool adds_partials = problem.grad_bias && (by_runs || partials != problem.channels);
+  if (adds_partials) sums.data = call.scratch<Real>(partials);
   if (!call.start(by_runs ? "runs" : "columns")) return;
   launch(call, by_runs ? backward_runs_kernel<T, FromInput> : backward_columns_kernel<T, FromInput>,
          grid_for(by_runs ? partials * kWarpSize : step / kPack<T>, kThreads), problem, BiasIndexer(problem), sums,
          step);
-  if (problem.grad_bias) launch(call, bias_gradient_kernel<Real>, {problem.channels, kThreads}, problem, sums);
+  if (adds_partials) launch(call, bias_gradient_kernel<Real>, {problem.channels, kThreads}, problem, sums);
 }
 
 template <typename T, bool Smooth>

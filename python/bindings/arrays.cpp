@@ -1,12 +1,12 @@
 #include "arrays.h"
 
-#include <dlpack/dlpack.h>
 #include <sys/mman.h>
 
 #include <cstring>
 #include <string>
 
 #include "errors.h"
+#include "fast_call.h"
 #include "fatops/dlpack.h"
 #include "module.h"
 
@@ -22,11 +22,6 @@ struct Names {
   PyObject* allows_tf32 = PyUnicode_InternFromString("allows_tf32");
 };
 const Names* names = nullptr;
-
-py::object owned(PyObject* result) {
-  if (result == nullptr) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(result);
-}
 
 py::object tuple_of(const int64_t* values, int count) {
   py::object tuple = owned(PyTuple_New(count));
@@ -56,8 +51,8 @@ View from_tuple(const py::tuple& description) {
   return view;
 }
 
-// The table through which DLPack describes an array with no Python call and no allocation, if `capsule` is one.
-auto exchange_function([[maybe_unused]] py::handle capsule) -> int (*)(void*, DLTensor*) {
+// DLPack's function that describes an array with no Python call and no allocation, if `capsule` holds its table.
+Arrays::Exchange exchange_function([[maybe_unused]] py::handle capsule) {
 #if DLPACK_MAJOR_VERSION == 1 && DLPACK_MINOR_VERSION >= 2
   constexpr const char* kExchangeCapsule = "dlpack_exchange_api";
   if (PyCapsule_IsValid(capsule.ptr(), kExchangeCapsule) != 0) {
@@ -69,8 +64,8 @@ auto exchange_function([[maybe_unused]] py::handle capsule) -> int (*)(void*, DL
 }
 
 // Absent if the library cannot describe `array`.
-View described(py::handle describe, py::handle array) {
-  if (const auto exchange = exchange_function(describe)) {
+View described(Arrays::Exchange exchange, py::handle describe, py::handle array) {
+  if (exchange != nullptr) {
     DLTensor tensor;  // The exchange fills all of it.
     if (exchange(array.ptr(), &tensor) == 0) return from_dlpack(tensor);
   } else if (PyObject* result = PyObject_CallFunctionObjArgs(describe.ptr(), array.ptr(), nullptr)) {
@@ -100,7 +95,8 @@ Arrays::Arrays(py::handle backend)
     : backend_(backend),
       array_type_(owned(PyObject_GetAttr(backend.ptr(), names->array_type))),
       describe_(owned(PyObject_GetAttr(backend.ptr(), names->describe))),
-      dtypes_(owned(PyObject_GetAttr(backend.ptr(), names->dtypes))) {}
+      dtypes_(owned(PyObject_GetAttr(backend.ptr(), names->dtypes))),
+      exchange_(exchange_function(describe_)) {}
 
 fatops_view Arrays::view_of(py::handle array, const char* name) const {
   if (array.is_none()) return kAbsent;
@@ -109,7 +105,7 @@ fatops_view Arrays::view_of(py::handle array, const char* name) const {
   }
   View view;
   try {
-    view = described(describe_, array);
+    view = described(exchange_, describe_, array);
   } catch (const std::invalid_argument& error) {
     throw py::value_error(std::string(name) + " " + error.what());
   }
@@ -136,7 +132,7 @@ void Arrays::enter(py::handle like, const fatops_view& view, bool asks_for_tf32)
   allocator_ = resources[0];
   context_ = {sizeof(context_),
               PyLong_AsVoidPtr(resources[1].ptr()),
-              resources[2].cast<int32_t>(),
+              static_cast<int32_t>(as_size(resources[2])),
               resources[3].ptr() == Py_True ? 1 : 0,
               0,
               allocate_workspace,
@@ -151,7 +147,7 @@ py::object Arrays::allocate(fatops_view& view) const {
   const py::object sizes = tuple_of(view.sizes, view.rank), strides = tuple_of(view.strides, view.rank);
   py::object array = owned(PyObject_CallFunctionObjArgs(allocator_.ptr(), sizes.ptr(), strides.ptr(),
                                                         PyTuple_GetItem(dtypes_.ptr(), view.dtype), nullptr));
-  const View made = described(describe_, array);
+  const View made = described(exchange_, describe_, array);
   if (!made.device.is_cuda()) prefer_huge_pages(made);
   view.data = made.data;
   return array;

@@ -1,6 +1,7 @@
 // One array library's arrays, for the length of a call. The library is a `fatops._backends.base.Backend`.
 #pragma once
 
+#include <dlpack/dlpack.h>
 #include <pybind11/pybind11.h>
 
 #include "fatops/c.h"
@@ -11,6 +12,8 @@ constexpr fatops_view kAbsent{nullptr, FATOPS_FLOAT32, {}, -1, {}, {}};
 
 class Arrays {
  public:
+  using Exchange = int (*)(void*, DLTensor*);
+
   explicit Arrays(pybind11::handle backend);
 
   // The view of `array`, which is absent for None. `name` is for errors.
@@ -38,6 +41,7 @@ class Arrays {
   pybind11::object array_type_;
   pybind11::object describe_;
   pybind11::object dtypes_;
+  Exchange exchange_;
   pybind11::object allocator_;
   pybind11::object workspace_;
   std::exception_ptr failure_;

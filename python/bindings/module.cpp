@@ -10,6 +10,7 @@ PYBIND11_MODULE(_native, module) {
   bind_runtime(module);
   bind_arrays(module);
   bind_operators(module);
+  bind_routes(module);
   bind_maps(module);
   bind_network(module);
 }

@@ -8,6 +8,7 @@ namespace fatops::python {
 void bind_runtime(pybind11::module_& module);
 void bind_arrays(pybind11::module_& module);
 void bind_operators(pybind11::module_& module);
+void bind_routes(pybind11::module_& module);
 void bind_maps(pybind11::module_& module);
 void bind_network(pybind11::module_& module);
 

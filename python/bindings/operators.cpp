@@ -5,6 +5,7 @@
 
 #include "arrays.h"
 #include "errors.h"
+#include "fast_call.h"
 #include "module.h"
 
 namespace fatops::python {
@@ -181,6 +182,10 @@ class Invocation {
   fatops_arguments arguments_;
 };
 
+py::object run(py::handle /*state*/, py::handle backend, py::handle index, const py::tuple& given) {
+  return Invocation(backend, as_size(index), given).results();
+}
+
 py::list list_operands(const fatops_operand* operands, size_t count) {
   constexpr const char* kKinds[] = {"floats", "indices", "numbers", "table"};
   py::list all;
@@ -214,9 +219,7 @@ py::list list_operators() {
 
 void bind_operators(py::module_& module) {
   module.def("operators", list_operators);
-  module.def("run", [](py::handle backend, size_t index, const py::tuple& given) {
-    return Invocation(backend, index, given).results();
-  });
+  module.attr("run") = fast_function<run>("run");
   module.def("run_into", [](py::handle backend, size_t index, const py::tuple& given, const py::tuple& results) {
     Invocation(backend, index, given).write_into(results);
   });

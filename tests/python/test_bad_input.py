@@ -191,7 +191,8 @@ MISTAKES = [
 @pytest.mark.parametrize(("call", "mistake", "message"), MISTAKES, ids=[f"{row[0]}: {row[2]}" for row in MISTAKES])
 def test_a_mistake_is_named(device, call, mistake, message):
     function, operands = prepared(call, device)
-    assert message in refusal(function, **{**operands, **mistake})
+    beside = {name: value.to(device) for name, value in mistake.items() if name in ("x", "offsets")}
+    assert message in refusal(function, **{**operands, **mistake, **beside})
 
 
 CORRUPT_SHAPES = [

@@ -108,7 +108,7 @@ def test_autocast_rounds_features_and_weight(device):
 
 
 @pytest.mark.parametrize("wanted", [(0, 1, 2), (0,), (1,), (2,)])
-def test_the_shortcut_gives_the_bits_of_the_general_way(device, dtype, wanted, monkeypatch):
+def test_the_short_route_gives_the_bits_of_the_registered_operator(device, dtype, wanted, monkeypatch):
     kernel_map = fatops.KernelMap(voxels(device), kernel_size=2, backward=False)
     arrays = list(operands(kernel_map, dtype).values())
     leaves = [arrays[index].requires_grad_() for index in wanted]
@@ -118,7 +118,7 @@ def test_the_shortcut_gives_the_bits_of_the_general_way(device, dtype, wanted, m
         return [output, *torch.autograd.grad(output, leaves, output.detach())]
 
     direct = results()
-    monkeypatch.setattr("fatops._backends.pytorch.is_watched", lambda: True)
+    monkeypatch.setattr("fatops._backends.pytorch.route", lambda *arguments: None)
     assert all(map(torch.equal, direct, results()))
 
 

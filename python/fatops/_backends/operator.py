@@ -31,7 +31,10 @@ class Operator(Definition):
         if hasattr(arguments[0], "is_quantized"):
             from fatops._backends.pytorch import call
 
-            return call(self, arguments)
+            return call(self, *arguments)
+        return self.run_on_ndarrays(arguments)
+
+    def run_on_ndarrays(self, arguments: tuple[Any, ...]) -> Any:
         backend = backend_of(self.inputs[0].name, arguments[0])
         try:
             return backend.run(self, arguments)

@@ -20,38 +20,35 @@ from torch import is_grad_enabled
 from fatops import _native
 from fatops._backends import tracing
 from fatops._backends.description import DEFINITIONS, Definition
+from fatops._backends.operator import Operator
 from fatops._backends.schema import empty_results, schema_of
 from fatops._backends.tensors import SHAPES, TORCH
-from fatops._backends.tracing import PLAIN_TYPES, is_vectorized, is_watched
+from fatops._backends.tracing import PLAIN_TYPES, is_compiling, route
 
 _CAN_REGISTER = hasattr(torch.library, "register_fake")
 _NO_GRADIENTS = (None,) * 24  # Autograd ignores those beyond the arguments.
 
 
-def call(op: Definition, arguments: tuple[Any, ...], otherwise: Callable[..., Any] | None = None) -> Any:
-    """Takes the first route if it can, and leaves any other call to `otherwise`."""
-    if not is_watched():
-        records = False
-        position = 0
-        for tensor in arguments[: op.floating]:
-            if tensor is not None:
-                if type(tensor) not in PLAIN_TYPES or tensor.is_neg():
-                    break
-                if tensor.requires_grad and is_grad_enabled():
-                    if position >= op.differentiable or is_vectorized(arguments[0]):
-                        break
-                    records = True
-            position += 1  # noqa: SIM113 (quicker than enumerate)
-        else:
+def _caller(otherwise: Callable[[Operator, tuple[Any, ...]], Any]) -> Callable[..., Any]:
+    """A function that takes the first route if it can, and leaves any other call to `otherwise`."""
+
+    def call(op: Operator, *arguments: Any) -> Any:
+        records = None if is_compiling() else route(op.floating, op.differentiable, arguments)
+        if records is not None:
             try:
-                return op.apply(*arguments) if records else TORCH.run(op, arguments)
-            except _native.UnusualArgument:
+                return op.apply(*arguments) if records else _native.run(TORCH, op.index, arguments)
+            except (_native.UnusualArgument, _native.NoImageError):
                 pass
-    return (otherwise or _call_watched)(op, TORCH.checked(op, arguments))
+        return otherwise(op, arguments)
+
+    return call
 
 
-def _call_watched(op: Definition, arguments: tuple[Any, ...]) -> Any:
-    if op.overload is not None and tracing.is_compiling():
+def _call_watched(op: Operator, arguments: tuple[Any, ...]) -> Any:
+    if not isinstance(arguments[0], torch.Tensor):
+        return op.run_on_ndarrays(arguments)
+    arguments = TORCH.checked(op, arguments)
+    if op.overload is not None and is_compiling():
         return op.overload(*arguments)
     if op.composed is not None and _needs_composed(op, arguments):
         return _compose(op, *arguments)
@@ -100,20 +97,23 @@ def _compose(op: Definition, *arguments: Any) -> Any:
 
 def _function(op: Definition, run: Callable[..., Any]) -> Callable[..., Any]:
     """The `apply` of an autograd Function that computes through `run`."""
+    derivative = op.backward
 
     def forward(ctx: Any, *arguments: Any) -> Any:
         return run(op, arguments)
 
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         # Unlike `once_differentiable`, this also raises if only saved inputs need gradients.
-        if isinstance(op.backward, str):
-            raise RuntimeError(op.backward)
-        return op.backward(ctx, *grads) + _NO_GRADIENTS
+        if isinstance(derivative, str):
+            raise RuntimeError(derivative)
+        return derivative(ctx, *grads) + _NO_GRADIENTS
 
     recorder = forward if op.record is None else functools.partial(op.record, run)
     methods = {"forward": staticmethod(recorder), "backward": staticmethod(backward)}
     function: Any = type(f"fatops_{op.name}", (torch.autograd.Function,), methods)
-    # Its own `apply` takes microseconds to look for torch.func's transforms, which never come this way.
+    # The node's own `apply` takes half a microsecond to choose between `backward` and `vjp`.
+    function._backward_cls.apply = backward
+    # The Function's takes microseconds to look for torch.func's transforms, which never come this way.
     base: Any = super(torch.autograd.Function, function) if _CAN_REGISTER else function
     return base.apply
 
@@ -125,6 +125,7 @@ def _run_below_autograd(op: Definition, arguments: tuple[Any, ...]) -> Any:
 
 def _differentiate(op: Definition, arguments: tuple[Any, ...]) -> Any:
     """What the registered operator does at the dispatcher's autograd key, when the first route is closed."""
+    arguments = TORCH.checked(op, arguments)
     if _needs_composed(op, arguments):
         return _compose(op, *arguments)
     if is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in arguments[: op.floating]):
@@ -138,7 +139,7 @@ def _register(library: Any, op: Definition) -> None:
     op.overload = getattr(torch.ops.fatops, op.name).default
     op.apply_registered = _function(op, _run_below_autograd)
     library.impl(op.name, lambda *arguments: TORCH.run(op, arguments), "CompositeExplicitAutograd")
-    library.impl(op.name, lambda *arguments: call(op, arguments, _differentiate), "Autograd")
+    library.impl(op.name, functools.partial(_caller(_differentiate), op), "Autograd")
     torch.library.register_fake(op.overload, lambda *arguments: empty_results(op, arguments), lib=library)
     # The gradients' operators have no composed form, so vmap loops over them.
     if op.composed is not None:
@@ -150,3 +151,6 @@ for _op in DEFINITIONS.values():
     _op.apply = _function(_op, TORCH.run)
     if _LIBRARY is not None and _op.shapes is not None:
         _register(_LIBRARY, _op)
+
+call = _caller(_call_watched)
+Operator.__call__ = call  # type: ignore[method-assign]  # Its own would import this module again on every call.

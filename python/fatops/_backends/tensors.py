@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fatops import _native
 from fatops._backends.base import DTYPE_NAMES, Allocator, Backend
-from fatops._backends.tracing import is_compiling, jit_trace, raw_stream
+from fatops._backends.tracing import is_compiling, is_jit_tracing, raw_stream
 
 _C: Any = torch._C
 _EXCHANGE_API = getattr(Tensor, "__dlpack_c_exchange_api__", None)
@@ -54,7 +54,7 @@ class TorchBackend(Backend):
                 if getattr(array, "requires_grad", False):
                     return True
         # A trace may be replayed with gradients, and is compared with a second one taken without them.
-        return not is_compiling() and jit_trace() is not None
+        return not is_compiling() and is_jit_tracing()
 
     def autocast(self, array: Tensor) -> Tensor:
         if not is_compiling() and not _is_any_autocast_enabled():

@@ -9,6 +9,8 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 
+from fatops import _native
+
 _C: Any = torch._C
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
@@ -17,7 +19,7 @@ is_compiling = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", 
 is_transforming = getattr(_C, "_are_functorch_transforms_active", bool)
 _dispatch_modes = getattr(_C, "_len_torch_dispatch_stack", int)
 _has_function_mode = getattr(_C, "_is_torch_function_mode_enabled", bool)
-jit_trace = _C._get_tracing_state
+is_jit_tracing = _C._is_tracing
 _early_modes = getattr(torch._ops, "_len_torch_dispatch_stack_pre_dispatch", int)
 _functorch = getattr(_C, "_functorch", _C)
 is_transformed = getattr(_functorch, "is_functorch_wrapped_tensor", lambda tensor: False)
@@ -26,10 +28,22 @@ is_vectorized = getattr(_functorch, "is_legacy_batchedtensor", lambda tensor: Fa
 raw_stream = getattr(_C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
 _TRACING_MODES = ("ProxyTorchDispatchMode", "FakeTensorMode", "FunctionalTensorMode")
 
+# `route(floating, differentiable, arguments)` is None unless the first `floating` arguments are ordinary tensors or None,
+# and only autograd is watching. It then says whether autograd records the call. A compiler cannot follow it.
+route = _native.make_router(
+    *PLAIN_TYPES,
+    (_dispatch_modes, _has_function_mode, is_transforming, is_jit_tracing),
+    forward_ad,
+    "_current_level",
+    torch.is_grad_enabled,
+    "requires_grad",
+    torch.Tensor.is_neg,
+)
+
 
 def is_recording_graph() -> bool:
     """Whether a compiler or a tracer would miss work that does not go through PyTorch's dispatcher."""
-    return is_compiling() or _dispatch_modes() > 0 or jit_trace() is not None
+    return is_compiling() or _dispatch_modes() > 0 or is_jit_tracing()
 
 
 def is_tracing() -> bool:
@@ -38,25 +52,13 @@ def is_tracing() -> bool:
 
 
 def is_watched() -> bool:
-    """Whether a call must not go straight to the kernels. It is on every call's path, so it calls no function above."""
-    return (
-        is_compiling()
-        or _dispatch_modes() > 0
-        or _has_function_mode()
-        or is_transforming()
-        or jit_trace() is not None
-        or forward_ad._current_level >= 0
-    )
+    """Whether no call may go straight to the kernels."""
+    return is_compiling() or route(0, 0, ()) is None
 
 
 def are_plain(*tensors: Any) -> bool:
     """Whether each is None or an ordinary tensor, and nothing is watching."""
-    if is_watched():
-        return False
-    for tensor in tensors:  # noqa: SIM110 (a generator takes twice as long)
-        if tensor is not None and (type(tensor) not in PLAIN_TYPES or tensor.is_neg()):
-            return False
-    return True
+    return not is_compiling() and route(len(tensors), len(tensors), tensors) is not None
 
 
 def have_tangents(*tensors: Any) -> bool:
@@ -70,7 +72,7 @@ def hides_values(*values: Any) -> bool:
     """Whether a tracer is at work, or any of these is a fake tensor. A mode that only looks on does not count."""
     if is_watched():
         modes = _python_dispatch._get_current_dispatch_mode_stack() if _dispatch_modes() else ()
-        if jit_trace() is not None or _early_modes() or any(type(mode).__name__ in _TRACING_MODES for mode in modes):
+        if is_jit_tracing() or _early_modes() or any(type(mode).__name__ in _TRACING_MODES for mode in modes):
             return True
     for value in values:  # noqa: SIM110 (a generator takes twice as long)
         if hasattr(value, "fake_mode"):
@@ -97,7 +99,7 @@ def suspended() -> Iterator[None]:
             stack.callback(_functorch.push_dynamic_layer_stack, _functorch.pop_dynamic_layer_stack())
         if _dispatch_modes() or _early_modes():
             stack.enter_context(_python_dispatch._disable_current_modes())
-        stack.callback(_C._set_tracing_state, jit_trace())
+        stack.callback(_C._set_tracing_state, _C._get_tracing_state())
         _C._set_tracing_state(None)
         yield
 
