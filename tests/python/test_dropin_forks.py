@@ -158,6 +158,15 @@ def test_edited_kernels_that_do_not_build_are_answered_with_a_warning(published,
         assert importlib.import_module("op").fused_act.fused.__fatops__
 
 
+def test_published_kernels_are_answered_under_any_name(published, compiler, tmp_path):
+    published({"edited.cpp": KERNEL + "int more;"})
+    sources = [tmp_path / "op/fused_bias_act.cpp"]
+    assert callable(compiler.load("fused_v2", sources).fused_bias_act)
+    assert compiler.load("fused_v2", [*sources, tmp_path / "edited.cpp"]) == "built"
+    dropin.enable(skip=["fused"])
+    assert compiler.load("fused_v2", sources) == "built"
+
+
 def test_another_extension_of_the_same_name_keeps_its_own_error(install, compiler, tmp_path):
     install({"mine.cpp": 'm.def("fused_adam", &step);'})
     dropin.enable()

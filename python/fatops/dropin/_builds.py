@@ -8,7 +8,7 @@ import sys
 from fatops.dropin._choices import Choices
 from fatops.dropin._loaders import stand_in_spec
 from fatops.dropin._names import BUILDS, Entry
-from fatops.dropin._originals import are_listed, read_with_headers
+from fatops.dropin._originals import are_listed, cpp_fingerprint, read_with_headers
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,11 +35,15 @@ def intercept(builder: ModuleType, choices: Callable[[], Choices | None]) -> Non
         alias = chosen.alias(name, BUILDS)
         if alias is not None:
             return _stand_in(name, alias)
-        entry = next(iter(chosen.candidates(name, BUILDS)), None)
-        if entry is None:
-            return compile_it()
         files = [sources] if isinstance(sources, (str, os.PathLike)) else sources
-        return _answer(entry, read_with_headers(files, options.get("extra_include_paths") or ()), compile_it)
+        texts = read_with_headers(files, options.get("extra_include_paths") or ())
+        if any(map(cpp_fingerprint, texts)):
+            # Copies are often built under a name of their own, to keep them apart in PyTorch's build folder.
+            for known in BUILDS:
+                if are_listed(known, texts):
+                    return compile_it() if chosen.skips(known.name) else _stand_in(name, known)
+        entry = next(iter(chosen.candidates(name, BUILDS)), None)
+        return compile_it() if entry is None else _answer(entry, texts, compile_it)
 
     vars(load)["__fatops__"] = build
     vars(builder)["load"] = load
