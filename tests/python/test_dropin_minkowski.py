@@ -81,7 +81,7 @@ def test_residual_blocks(ME, x):
     assert list(dict(basic.named_children())) == ["conv1", "norm1", "conv2", "norm2", "relu"]
     branch = basic.norm2(basic.conv2(ME.MinkowskiFunctional.relu(basic.norm1(basic.conv1(x)))))
     assert_close(basic(x).F, (branch.F + x.F).relu())
-    for block in (blocks.Bottleneck(2, 2, 2, 1, wide, dimension=2), gated.SEBottleneck(2, 2, 2, 1, wide, 4, D=2)):
+    for block in (blocks.Bottleneck(2, 2, 2, 1, wide, dimension=2), gated.SEBottleneck(2, 2, 2, 1, wide, 2, 4)):
         result = block.to(x.F)(x)
         assert (result.shape[1], result.tensor_stride, block.conv2.kernel_generator.kernel_stride) == (
             8,
@@ -386,6 +386,20 @@ def test_spmm_average_gives_its_matrix(ME):
     result, index, values = ME.spmm_average(torch.tensor([2, 0, 2]), torch.tensor([0, 1, 1]), [3, 2], torch.eye(2))
     assert result.tolist() == [[0, 1], [0, 0], [0.5, 0.5]]
     assert (index.tolist(), values.tolist()) == ([[0, 2, 2], [1, 0, 1]], [1, 0.5, 0.5])
+
+
+def test_base_classes_and_blocks_take_the_originals_arguments(ME, x):
+    base = importlib.import_module("MinkowskiEngine.MinkowskiConvolution").MinkowskiConvolutionBase
+    layers = [base(2, 3, 2, 2, is_transpose=True, dimension=2)]
+    layers.append(ME.MinkowskiConvolutionTranspose(2, 3, 2, 2, dimension=2))
+    layers[0].load_state_dict(layers[1].state_dict())
+    coarse = ME.MinkowskiAvgPooling(2, 2, dimension=2)(x)
+    assert_close(*(layer.to(x.F)(coarse).F for layer in layers))
+    blocks = importlib.import_module("MinkowskiEngine.modules.senet_block")
+    block = blocks.SEBottleneck(32, 8, 1, 1, None, 2, 4)
+    assert (block.conv2.dimension, block.se.fc[0].linear.out_features) == (2, 8)
+    ME.MinkowskiChannelwiseConvolution(2, 3, dimension=3).reset_parameters(is_transpose=True)
+    ME.set_gpu_allocator(backend=ME.GPUMemoryAllocatorType.PYTORCH)
 
 
 def test_summary(ME, capsys):

@@ -26,6 +26,10 @@ class _Channelwise(WindowedLayer, sparse.ChannelwiseConvolution):
         super().__init__(in_channels, generator.window(), bias=bias)
         self._keep(generator)
 
+    def reset_parameters(self, is_transpose: bool = False) -> None:
+        """There are as many channels in as out, so the direction changes nothing."""
+        super().reset_parameters()
+
     def forward(self, input: Any, coords: Any = None) -> Any:
         return super().forward(input)
 

@@ -36,14 +36,16 @@ class MinkowskiConvolutionBase(WindowedLayer, sparse.Convolution):
         dilation: Any = 1,
         bias: bool = False,
         kernel_generator: KernelGenerator | None = None,
+        is_transpose: bool = False,
         expand_coordinates: bool = False,
         convolution_mode: ConvolutionMode = ConvolutionMode.DEFAULT,
         dimension: int | None = None,
     ) -> None:
         generator = generator_of(kernel_generator, kernel_size, stride, dilation, dimension, expand_coordinates)
-        window, transposed = generator.window(), self.is_transpose
+        window, transposed = generator.window(), is_transpose
         super().__init__(in_channels, out_channels, window, bias=bias, transposed=transposed, expand=expand_coordinates)
         self._keep(generator)
+        self.is_transpose = is_transpose
         self.convolution_mode = convolution_mode
         self.use_mm = window.is_pointwise
 
@@ -56,15 +58,33 @@ class MinkowskiConvolutionBase(WindowedLayer, sparse.Convolution):
         return convolve(input, self.kernel, self.bias, self.window, self.transposed, self.expand, onto)
 
 
-class MinkowskiConvolution(MinkowskiConvolutionBase):
+class _OneDirection(MinkowskiConvolutionBase):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Any = -1,
+        stride: Any = 1,
+        dilation: Any = 1,
+        bias: bool = False,
+        kernel_generator: KernelGenerator | None = None,
+        expand_coordinates: bool = False,
+        convolution_mode: ConvolutionMode = ConvolutionMode.DEFAULT,
+        dimension: int | None = None,
+    ) -> None:
+        first = (in_channels, out_channels, kernel_size, stride, dilation, bias, kernel_generator)
+        super().__init__(*first, self.is_transpose, expand_coordinates, convolution_mode, dimension)
+
+
+class MinkowskiConvolution(_OneDirection):
     pass
 
 
-class MinkowskiConvolutionTranspose(MinkowskiConvolutionBase):
+class MinkowskiConvolutionTranspose(_OneDirection):
     is_transpose = transposed = True
 
 
-class MinkowskiGenerativeConvolutionTranspose(MinkowskiConvolutionBase):
+class MinkowskiGenerativeConvolutionTranspose(_OneDirection):
     is_transpose = transposed = True
 
     def __init__(

@@ -23,11 +23,15 @@ __all__ = [
 ]
 
 
-def _ignore_choice(choice: Any) -> None:
-    """Maps are always on the device of their coordinates, in memory from PyTorch's allocator."""
+def set_coordinate_map_type(coordinate_map_type: Any) -> None:
+    """Maps are always on the device of their coordinates."""
 
 
-set_coordinate_map_type = set_gpu_allocator = set_memory_manager_backend = _ignore_choice
+def set_gpu_allocator(backend: Any) -> None:
+    """Memory always comes from PyTorch's allocator."""
+
+
+set_memory_manager_backend = set_gpu_allocator
 
 
 class CoordinateMapKey:

@@ -56,4 +56,15 @@ class SEBasicBlock(_Excited, BasicBlock):
 
 
 class SEBottleneck(_Excited, Bottleneck):
-    pass
+    def __init__(
+        self,
+        inplanes: int,
+        planes: int,
+        stride: Any = 1,
+        dilation: Any = 1,
+        downsample: nn.Module | None = None,
+        D: int = 3,
+        reduction: int = 16,
+    ) -> None:
+        """The original has the last two arguments in the other order than in `SEBasicBlock`."""
+        super().__init__(inplanes, planes, stride, dilation, downsample, reduction, D)
