@@ -42,7 +42,7 @@ make_venv() {
   say "found no micromamba, mamba or conda, so making a venv in $prefix; this happens once"
   python3 -m venv "$prefix"
   "$prefix/bin/python" -m pip install --quiet 'setuptools>=61' wheel build 'cmake>=3.24' ninja 'pybind11>=2.13' \
-    numpy torch scikit-image matplotlib tqdm pytest pytest-xdist ruff mypy 'clang-format==22.*' \
+    numpy torch scikit-image matplotlib pytest pytest-xdist ruff mypy 'clang-format==22.*' \
     'apache-tvm-ffi>=0.1; python_version >= "3.8"'
 }
 

@@ -13,4 +13,3 @@ dependencies:
       - pytest-xdist
       - scikit-image
       - matplotlib
-      - tqdm

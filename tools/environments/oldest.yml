@@ -11,4 +11,3 @@ dependencies:
   - pytest-xdist
   - scikit-image
   - matplotlib-base
-  - tqdm
