@@ -1,4 +1,5 @@
-// Recorded sparse networks, which `fatops.sparse.record` saves. docs/recorded_networks.md describes them and their file.
+// Recorded sparse networks, which `fatops.sparse.record` saves. docs/recorded_networks.md describes them and their
+// file.
 //
 // One call runs a whole frame, maps included. Results are bit-repeatable, and threads may share a network.
 #pragma once
@@ -50,6 +51,7 @@ enum class FrameFault : int32_t {
   overflow,        ///< A map needs more rows than its capacity, or `count` is not between 0 and n.
   bad_coordinate,  ///< A coordinate is not finite or does not fit int32.
   outside_dense,   ///< A row lies outside a dense output.
+  repeated_cell,   ///< Two rows of the input have one coordinate, and the network takes only distinct ones.
 };
 
 /// One cloud, or a batch of them, on the network's device.
@@ -60,8 +62,8 @@ struct Frame {
   /// the maps that derive from the one that overflowed may need more than it says.
   View report = {};
   /// Optional int64 [maps], or [1] for all, on the host: the rows to which each map is padded. The call then never
-  /// waits for the GPU and can be captured in a graph. Padding is 0 in the outputs. A fault cannot be the call's status,
-  /// so it fills every output with NaN and is named in `report`, which must be present.
+  /// waits for the GPU and can be captured in a graph. Padding is 0 in the outputs. A fault cannot be the call's
+  /// status, so it fills every output with NaN and is named in `report`, which must be present.
   View capacity = {};
   /// Optional, with a capacity: int32 [1], how many of the n rows are in use.
   View count = {};

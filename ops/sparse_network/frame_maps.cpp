@@ -38,10 +38,13 @@ FrameMaps::FrameMaps(const Graph& graph, const Frame& frame, Supplies& supplies,
   }
   cache_.settle();
   for (int map = 0; map < maps && !frame.capacity.present(); ++map) {
+    if (graph.maps[map].distinct && rows(map) < rows(kPoints))
+      reject("coordinates must be distinct for this network, got ", rows(map), " cells in ", rows(kPoints), " rows");
     if (cache_.mark_of(map) != kOutsideDense) continue;
     for_dense_steps_on(map, [&](const ToDense& step) {
-      reject("coordinates must lie within the dense output, which has ", shape_text(step.sizes.data(), 1 + graph.dimension),
-             " batch items and cells from ", shape_text(&step.origin[1], graph.dimension), " on, got a row outside it");
+      reject("coordinates must lie within the dense output, which has ",
+             shape_text(step.sizes.data(), 1 + graph.dimension), " batch items and cells from ",
+             shape_text(&step.origin[1], graph.dimension), " on, got a row outside it");
     });
   }
   if (frame.report.present()) write_report(frame.report, call);
@@ -49,7 +52,8 @@ FrameMaps::FrameMaps(const Graph& graph, const Frame& frame, Supplies& supplies,
 
 MapRecipe FrameMaps::recipe_of(int index, const Frame& frame) const {
   const Map& map = graph_.maps[index];
-  MapRecipe recipe{{{}, host_list(map.cell), host_rows(map.displacements, graph_.dimension)}, map.source, map.wants_indices};
+  MapRecipe recipe{
+      {{}, host_list(map.cell), host_rows(map.displacements, graph_.dimension)}, map.source, map.wants_indices};
   CoordinateSource& source = recipe.source;
   source.multiplier = host_list(map.multiplier);
   source.in_cells = map.in_cells;
@@ -74,8 +78,13 @@ coordinates::RowsInUse FrameMaps::rows_in_use(int map) const {
 
 DenseGrid FrameMaps::grid_of(const ToDense& step) const {
   const Value& value = graph_.values[step.input];
-  DenseGrid grid{static_cast<const int32_t*>((*this)[value.map].coordinates.data), rows_in_use(value.map),
-                 1 + graph_.dimension, value.channels, {}, {}, {}};
+  DenseGrid grid{static_cast<const int32_t*>((*this)[value.map].coordinates.data),
+                 rows_in_use(value.map),
+                 1 + graph_.dimension,
+                 value.channels,
+                 {},
+                 {},
+                 {}};
   std::copy(step.sizes.begin(), step.sizes.end(), grid.sizes);
   std::copy(step.origin.begin(), step.origin.end(), grid.origin);
   std::copy(step.step.begin(), step.step.end(), grid.step);
@@ -83,9 +92,15 @@ DenseGrid FrameMaps::grid_of(const ToDense& step) const {
 }
 
 void FrameMaps::write_report(const View& report, const Call& call) const {
-  WriteReport job{rows_in_use(kPoints), static_cast<int>(graph_.maps.size()),
-                  static_cast<const int32_t*>(cache_.counts().data), {}, static_cast<int32_t*>(report.data)};
-  for (int map = 0; map < job.maps; ++map) job.rooms[map] = static_cast<int32_t>(rows(map));
+  WriteReport job{rows_in_use(kPoints),
+                  static_cast<int>(graph_.maps.size()),
+                  static_cast<const int32_t*>(cache_.counts().data),
+                  {},
+                  static_cast<int32_t*>(report.data)};
+  for (int map = 0; map < job.maps; ++map) {
+    job.rooms[map] = static_cast<int32_t>(rows(map));
+    if (graph_.maps[map].distinct) job.distinct |= uint64_t{1} << map;
+  }
   for_each(job, 1, call, report.device);
 }
 

@@ -27,6 +27,7 @@ struct Map {
   bool by_batch = false;
   bool nearest_batch = false;
   bool wants_indices = false;
+  bool distinct = false;  // It is a fault if the map has fewer rows than the input.
 };
 
 // For each row of the map `rows`, `volume` rows of the map `among`.

@@ -78,6 +78,7 @@ struct WriteReport {
   const int32_t* counts;
   int32_t rooms[kMaxMaps];
   int32_t* report;
+  uint64_t distinct = 0;  // A bit for each map with `Map::distinct`.
 
   FATOPS_INLINE void operator()(int64_t) const {
     const bool has_too_many = points.count != nullptr && (*points.count < 0 || *points.count > points.room);
@@ -87,6 +88,7 @@ struct WriteReport {
       const int32_t rows = counts[2 * map], mark = counts[2 * map + 1];
       report[1 + map] = rows;
       if (fault != FrameFault::none) continue;
+      if ((distinct >> map & 1) != 0 && points.has(rows)) fault = FrameFault::repeated_cell;
       if (rows > rooms[map]) fault = FrameFault::overflow;
       if (mark != -1) fault = mark == kOutsideDense ? FrameFault::outside_dense : FrameFault::bad_coordinate;
     }

@@ -25,7 +25,8 @@ class Names {
   explicit Names(const char* kind) : kind_(kind) {}
 
   void define(std::string_view name, int index) {
-    if (!indices_.emplace(name, index).second) reject("a ", kind_, " must have a new name, got ", quoted(name), " again");
+    if (!indices_.emplace(name, index).second)
+      reject("a ", kind_, " must have a new name, got ", quoted(name), " again");
   }
   int find(const char* role, std::string_view name) const {
     const auto found = indices_.find(name);
@@ -66,14 +67,15 @@ class GraphReader {
 
   void read(Statement& line) {
     using Reader = void (GraphReader::*)(Statement&);
-    constexpr Reader kReaders[] = {&GraphReader::input,       &GraphReader::map,      &GraphReader::neighbors,
-                                   &GraphReader::cells,       &GraphReader::firsts,   &GraphReader::convolve,
-                                   &GraphReader::reduce,      &GraphReader::pointwise, &GraphReader::concatenate,
-                                   &GraphReader::columns,     &GraphReader::dense,    &GraphReader::output};
+    constexpr Reader kReaders[] = {&GraphReader::input,   &GraphReader::map,       &GraphReader::neighbors,
+                                   &GraphReader::cells,   &GraphReader::firsts,    &GraphReader::convolve,
+                                   &GraphReader::reduce,  &GraphReader::pointwise, &GraphReader::concatenate,
+                                   &GraphReader::columns, &GraphReader::dense,     &GraphReader::output};
     const int kind = choose("a line's kind", line.kind(),
                             {"input", "map", "neighbors", "cells", "firsts", "convolve", "reduce", "pointwise",
                              "concatenate", "columns", "dense", "output"});
-    if ((kind == 0) != graph_.values.empty()) reject("the first line, and no other, must be the input, got ", quoted(line.kind()));
+    if ((kind == 0) != graph_.values.empty())
+      reject("the first line, and no other, must be the input, got ", quoted(line.kind()));
     (this->*kReaders[kind])(line);
     line.finish();
   }
@@ -104,6 +106,7 @@ class GraphReader {
     map.in_cells = line.flag("in_cells");
     map.by_batch = line.flag("by_batch");
     map.nearest_batch = line.flag("nearest_batch");
+    map.distinct = line.flag("distinct");
     maps_.define(line.name(), append(graph_.maps, std::move(map)));
   }
 
@@ -160,7 +163,8 @@ class GraphReader {
       step.residual = operand(line, "residual");
       expect_rows("residual", step.residual, result.map);
       expect_dtype("residual", step.residual, result.dtype);
-      expect_in_range("the channels of residual", graph_.values[step.residual].channels, result.channels, result.channels);
+      expect_in_range("the channels of residual", graph_.values[step.residual].channels, result.channels,
+                      result.channels);
     }
     step.activation = line.choice<Activation>("activation", {"none", "relu", "leaky_relu"});
     if (step.activation == Activation::lrelu) step.slope = number("slope", line.word("slope"));
@@ -187,7 +191,8 @@ class GraphReader {
   void pointwise(Statement& line) {
     const int map = rows(line, "rows");
     Pointwise step{{}, line.integer("channels", 1, kMaxChannels), line.choice<Fold>("fold", {"none", "sum", "max"})};
-    for (const std::string_view piece : split(line.word("program"), ',', Program::kCapacity, "a program's instructions"))
+    for (const std::string_view piece :
+         split(line.word("program"), ',', Program::kCapacity, "a program's instructions"))
       step.terms.push_back(term(piece, map, step.channels));
     if (step.terms[0].function != Function::load) reject("a program must start with a load, got another function");
     const Value result{map, step.fold == Fold::none ? step.channels : 1, floating_dtype(line.word("dtype")), {}};
@@ -199,9 +204,9 @@ class GraphReader {
     const size_t colon = piece.find(':');
     Pointwise::Term term{static_cast<Function>(
         choose("a function", piece.substr(0, colon),
-               {"load", "add", "subtract", "subtract_from", "multiply", "divide", "divide_into", "power", "maximum",
-                "minimum", "leaky_relu", "elu", "square", "abs", "sqrt", "exp", "log", "tanh", "relu", "sigmoid", "silu",
-                "gelu", "softplus"}))};
+               {"load",    "add",     "subtract",   "subtract_from", "multiply", "divide", "divide_into", "power",
+                "maximum", "minimum", "leaky_relu", "elu",           "square",   "abs",    "sqrt",        "exp",
+                "log",     "tanh",    "relu",       "sigmoid",       "silu",     "gelu",   "softplus"}))};
     if (has_operand(term.function) == (colon == piece.npos))
       reject("a function must have an operand just if it takes one, got ", quoted(piece));
     if (colon == piece.npos) return term;
@@ -322,7 +327,8 @@ class GraphReader {
   const StoredTensor& tensor(const char* role, std::string_view name, const Integers& shape) const {
     const StoredTensor& found = file_.tensor(name);
     const auto fits = [](int64_t size, int64_t wanted) { return size > 0 && (wanted == kAnySize || wanted == size); };
-    if (found.dtype > DType::f64 || !std::equal(found.shape.begin(), found.shape.end(), shape.begin(), shape.end(), fits)) {
+    if (found.dtype > DType::f64 ||
+        !std::equal(found.shape.begin(), found.shape.end(), shape.begin(), shape.end(), fits)) {
       reject(role, " must be floating-point ", shape_text(shape.data(), static_cast<int>(shape.size())), ", got ",
              found.dtype, " ", shape_text(found.shape.data(), static_cast<int>(found.shape.size())));
     }
@@ -370,7 +376,8 @@ class GraphReader {
 
 Graph read_graph(const SafetensorsFile& file) {
   if (const std::string_view format = file.metadata("format"); format != kFormat) {
-    reject("the file must be a recorded network, whose metadata has the format ", quoted(kFormat), ", got ", quoted(format));
+    reject("the file must be a recorded network, whose metadata has the format ", quoted(kFormat), ", got ",
+           quoted(format));
   }
   if (const std::string_view version = file.metadata("version"); version != kVersion) {
     reject("the file must have format version ", std::string(kVersion), ", got ", quoted(version),

@@ -62,6 +62,14 @@ class ConvolutionOperands(NamedTuple):
     reverse table is mirrored. If no gradient is wanted, all but the first are None."""
 
 
+def expect_not_capturing(coordinates: Array) -> None:
+    if cache_type(coordinates).is_capturing(coordinates):
+        raise RuntimeError(
+            "a coordinate map cannot be built while a CUDA graph is captured, because its size must reach the host: "
+            "build the maps first, for example by running the model on the same SparseTensor"
+        )
+
+
 def _hash_rows(
     source: Array,
     cell: list[int] | None,
@@ -70,11 +78,7 @@ def _hash_rows(
     keep: Array | None,
 ) -> tuple[Cached, int]:
     backend, kind = backend_of("coordinates", source), cache_type(source)
-    if kind.is_capturing(source):
-        raise RuntimeError(
-            "a coordinate map cannot be built while a CUDA graph is captured, because its size must reach the host: "
-            "build the maps first, for example by running the model on the same SparseTensor"
-        )
+    expect_not_capturing(source)
     if keep is not None and str(keep.dtype).endswith("bool"):
         keep = keep.view(backend.dtypes[-1])
     if hasattr(source, "resolve_neg"):  # PyTorch may hold a negation back, and DLPack would drop it.
@@ -277,7 +281,13 @@ class _Links:
         fine, coarse = (rows._arrays()[:2] for rows in self.maps)
         known = (None, None) if values[1] is None else values[1][:2]
         built = backend_of("coordinates", fine[0]).run_function(
-            _native.complete_kernel_map, *fine, *coarse, *known, self.displacements.flat, wanted
+            _native.complete_kernel_map,
+            *fine,
+            *coarse,
+            *known,
+            self.displacements.flat,
+            self.displacements.stride,
+            wanted,
         )
         kind = type(self.maps[0]._cached)
         is_kept = not kind.is_capturing(fine[0])
@@ -323,9 +333,9 @@ class KernelMap:
             kinds = [f"dimension {side.dimension} in {type(side.coordinates).__module__}" for side in (input, output)]
             raise ValueError(f"output must be like input, of {kinds[0]}, got {kinds[1]}")
         fine, coarse = (output, input) if transposed else (input, output)
-        self._build(fine, coarse, displacements_of(kernel_size, dilation, offsets, fine.tensor_stride), transposed)
-        if backward:
-            self._links.start(1 - self._output_side, _PAIRS)
+        self._build(
+            fine, coarse, displacements_of(kernel_size, dilation, offsets, fine.tensor_stride), transposed, backward
+        )
 
     def __repr__(self) -> str:
         return f"KernelMap({len(self.input)} to {len(self.output)} rows, {self.volume} offsets)"
@@ -367,11 +377,16 @@ class KernelMap:
         return result
 
     def _build(
-        self, fine: CoordinateMap, coarse: CoordinateMap, displacements: Displacements, transposed: bool
+        self,
+        fine: CoordinateMap,
+        coarse: CoordinateMap,
+        displacements: Displacements,
+        transposed: bool,
+        backward: bool = False,
     ) -> None:
         self._links = _Links(fine, coarse, displacements)
         self._output_side = 0 if transposed else 1
-        fine._cached.build(self._links.start, self._output_side)
+        fine._cached.build(self._links.start, *((0, 1, _PAIRS) if backward else (self._output_side,)))
 
     def _neighbors(self) -> Array:
         table = self._forward_table()

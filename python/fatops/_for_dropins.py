@@ -13,6 +13,7 @@ from fatops._backends.tensor_checks import expect_floats, expect_tensor
 from fatops._backends.tracing import is_compiling, is_tracing, is_transforming
 from fatops._cached.with_torch import CachedTensors, is_differentiated
 from fatops._coordinates import MAX_CORNER_AXES
+from fatops._offsets import Displacements
 from fatops._ops.deform_attn import attention_gradients
 from fatops._ops.upfirdn2d import centred_padding, filter_size, parse_factors, parse_padding
 from fatops.sparse._cache import Family, Stride
@@ -24,6 +25,18 @@ from fatops.sparse._inner import RELU, is_unobserved
 from fatops.sparse._layers import activate
 from fatops.sparse._manager import expect_name
 from fatops.sparse._naming import Naming
+from fatops.sparse._site_layers import Tail, convolve_sites, dense_sites, expect_shape, multiply_rows, reduce_sites
+from fatops.sparse._sites import (
+    GridStep,
+    Located,
+    Route,
+    SiteRows,
+    Sites,
+    ascending_order,
+    planned,
+    reached_sites,
+    sorted_sites,
+)
 from fatops.sparse._tensor import (
     Rows,
     Self,
@@ -38,11 +51,18 @@ __all__ = [
     "MAX_CORNER_AXES",
     "RELU",
     "CachedTensors",
+    "Displacements",
     "Family",
+    "GridStep",
+    "Located",
     "Naming",
+    "Route",
     "Rows",
     "Self",
+    "SiteRows",
+    "Sites",
     "Stride",
+    "Tail",
     "activate",
     "as_corner",
     "as_float",
@@ -52,11 +72,14 @@ __all__ = [
     "as_numbers",
     "as_positions",
     "as_tensor",
+    "ascending_order",
     "attention_gradients",
     "centred_padding",
     "checked_arguments",
+    "convolve_sites",
     "dense_index",
     "dense_rows",
+    "dense_sites",
     "expect_dense",
     "expect_features",
     "expect_floats",
@@ -66,6 +89,7 @@ __all__ = [
     "expect_points",
     "expect_rank",
     "expect_same_rows",
+    "expect_shape",
     "expect_tensor",
     "filter_size",
     "fused_layers",
@@ -75,9 +99,14 @@ __all__ = [
     "is_tracing",
     "is_transforming",
     "is_unobserved",
+    "multiply_rows",
     "parse_factors",
     "parse_padding",
+    "planned",
+    "reached_sites",
+    "reduce_sites",
     "run_into",
+    "sorted_sites",
 ]
 
 

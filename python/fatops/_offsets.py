@@ -52,6 +52,9 @@ def as_offsets(offsets: Any, dimension: int) -> list[list[int]]:
 class Displacements:
     """A kernel's offsets on one grid, in the form that the native module takes."""
 
+    stride: tuple[int, ...] = ()
+    """Between levels that count their own cells: coarse cell u lies at u * stride on the fine grid."""
+
     def __init__(self, offsets: Sequence[Sequence[int]], dilation: Sequence[int], tensor_stride: Sequence[int]) -> None:
         steps = [step * stride for step, stride in zip(dilation, tensor_stride)]
         self.rows = [[value * step for value, step in zip(offset, steps)] for offset in offsets]
@@ -62,6 +65,7 @@ class Displacements:
     def __setstate__(self, state: dict[str, Any]) -> None:
         ones = [1] * len(state["rows"][0])
         Displacements.__init__(self, state["rows"], ones, ones)
+        self.stride = state.get("stride", ())
 
 
 def displacements_of(kernel_size: Any, dilation: Any, offsets: Any, tensor_stride: Sequence[int]) -> Displacements:

@@ -250,3 +250,13 @@ def test_every_listed_original_belongs_to_an_entry():
 def test_fingerprints_do_not_drift_from_those_that_are_listed():
     assert _originals.python_fingerprint("# A\r\nif a:\r\n    b()  \r\n") == "189aea7bfd1b2c43"
     assert _originals.cpp_fingerprint("int a; // A\n/* B */ int b;") == "258f6012aa2a8f4f"
+
+
+@pytest.mark.parametrize(("version", "served"), [("1.4.0", True), ("2.0.0b", False), ("2.1.0", False)])
+def test_torchsparse_2_is_never_replaced(install, version, served):
+    imports = "from .operators import *\nfrom .tensor import *\nfrom .version import __version__\n"
+    files = {"__init__": imports, "operators": "", "tensor": "", "version": f"__version__ = '{version}'\n"}
+    install({f"torchsparse/{stem}.py": text for stem, text in files.items()})
+    dropin.enable()
+    module = importlib.import_module("torchsparse")
+    assert (module.__version__, hasattr(module, "__fatops__")) == (version, served)

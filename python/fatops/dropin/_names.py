@@ -61,6 +61,7 @@ class Entry:
 _STYLEGAN = "StyleGAN3, StyleGAN2-ADA, MAT, EG3D"
 _ROSINALITY = "rosinality's StyleGAN2"
 _BASICSR = "BasicSR, GFPGAN"
+_SPCONV = "OpenPCDet, Pointcept, MMDetection3D"
 _OP_FILES = ("fused_act.py", "upfirdn2d.py")
 
 ENTRIES = [
@@ -119,6 +120,11 @@ ENTRIES = [
         )
         for part in parts.split()
     ),
+    Entry("spconv", "spconv", _SPCONV, marker_text="from .core import ConvAlgo"),
+    Entry("spconv", "spconv", _SPCONV, marker_text="from spconv.conv import"),  # Version 1.
+    Entry("cumm", "cumm", "spconv's voxeliser", marker_text="from cumm import core_cc", part_of="spconv"),
+    # Version 2 has another API, and is not listed.
+    Entry("torchsparse", "torchsparse", "SPVCNN, NeuralRecon", relies_on=("version.py",)),
     Entry("depthflowprojection_cuda", "depth_flow_projection_extension", "DAIN"),
     Entry("flowprojection_cuda", "flow_projection_extension", "DAIN"),
     Entry("filterinterpolation_cuda", "filter_interpolation_extension", "DAIN"),

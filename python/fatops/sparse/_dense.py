@@ -48,7 +48,7 @@ def to_dense(
 ) -> torch.Tensor:
     index, sizes = dense_index(coordinates, shape, origin, steps)
     extents = [sizes[0], features.shape[1], *sizes[1:]]
-    _expect_addressable(extents)
+    expect_addressable(extents)
     dense = features.new_zeros(extents)
     batch, *position = index.unbind(1)
     where: Any = (batch, slice(None), *position)
@@ -77,10 +77,10 @@ def dense_rows(dense: torch.Tensor, keep_zeros: bool, channel_axis: int = 1) -> 
 def grid_coordinates(sizes: Any, device: Any = None) -> torch.Tensor:
     """Every index of an array of shape `sizes` in row-major order, as int32 rows."""
     sizes = [as_int("shape", size, 0) for size in sizes]
-    _expect_addressable(sizes)
+    expect_addressable(sizes)
     return torch.cartesian_prod(*(torch.arange(size, dtype=torch.int32, device=device) for size in sizes))
 
 
-def _expect_addressable(sizes: list[int]) -> None:
+def expect_addressable(sizes: list[int]) -> None:
     if functools.reduce(operator.mul, sizes) > 2**48:
         raise ValueError(f"a dense array must have at most 2^48 elements, got shape {sizes}")

@@ -15,12 +15,12 @@ VERSION = "1"
 _DTYPES = {torch.float16: "F16", torch.bfloat16: "BF16", torch.float32: "F32", torch.float64: "F64", torch.int32: "I32"}
 
 
-def write_network(lines: Sequence[Line], outputs: Sequence[Value], result: Any) -> bytes:
-    """`result` tells Python how to arrange the outputs."""
+def write_network(lines: Sequence[Line], outputs: Sequence[Value], result: Any, batch_last: bool = False) -> bytes:
+    """`result` tells Python how to arrange the outputs, and `batch_last` where the model has its batch indices."""
     writer = _Writer()
     text = [writer.line(line) for line in lines] + [f"output {writer.names[value]}" for value in outputs]
     metadata = {"format": FORMAT, "version": VERSION, "graph": "\n".join(text), "result": json.dumps(result)}
-    return _safetensors(writer.tensors, metadata)
+    return _safetensors(writer.tensors, {**metadata, "batch_column": "last"} if batch_last else metadata)
 
 
 def metadata_of(contents: bytes) -> dict[str, str]:

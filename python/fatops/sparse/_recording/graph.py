@@ -63,7 +63,9 @@ def at_least_single(dtype: torch.dtype) -> torch.dtype:
 class Value(Line):
     """Features [the rows of a map, channels]. Arithmetic on it adds a line for each step."""
 
-    def __init__(self, graph: Graph, kind: str, on: Line, width: int, precision: torch.dtype, **attributes: Any) -> None:
+    def __init__(
+        self, graph: Graph, kind: str, on: Line, width: int, precision: torch.dtype, **attributes: Any
+    ) -> None:
         super().__init__(kind, **attributes)
         self.graph, self.rows, self.channels, self.dtype = graph, on, width, precision
         graph.lines.append(self)
@@ -71,6 +73,9 @@ class Value(Line):
     def then(self, function: str, operand: Any = None) -> Value:
         channels, dtype = self.channels, self.dtype
         if isinstance(operand, Value):
+            if self.on(operand.rows) is not self:
+                return self.on(operand.rows).then(function, operand)
+            operand = operand.on(self.rows)
             if operand.rows is not self.rows:
                 raise Unrecordable("combining features that lie on different rows")
             channels, dtype = max(channels, operand.channels), torch.promote_types(dtype, operand.dtype)
@@ -79,6 +84,11 @@ class Value(Line):
             channels = max(channels, len(operand))
         dtype = at_least_single(dtype) if function in _WIDENING else dtype
         return self.graph.pointwise(self.rows, channels, dtype, Term("load", self), Term(function, operand))
+
+    def on(self, rows: Line) -> Value:
+        """Moves from the input's points to `rows`, if that is a map of just those. Any other value stays as it is."""
+        is_same = self.rows is self.graph.points and rows.attributes.get("distinct")
+        return self.take(self.graph.shared("firsts", rows=rows)) if is_same else self
 
     def to(self, dtype: torch.dtype) -> Value:
         return self if dtype == self.dtype else self.copy(dtype)
@@ -106,7 +116,15 @@ class Value(Line):
         dtype, channels = self.graph.dtype or dtype, weight.shape[-1]
         rows = self.rows if table is None else table.attributes["rows"]
         stored = Weight(weight.detach(), torch.ones(channels, dtype=torch.float64))
-        return Value(self.graph, "convolve", rows, channels, dtype, input=self.to(dtype), neighbors=table, weight=stored)
+        return Value(
+            self.graph, "convolve", rows, channels, dtype, input=self.to(dtype), neighbors=table, weight=stored
+        )
+
+    def dense(self, like: torch.Tensor, origin: list[int], step: list[int]) -> Value:
+        """`like` is the model's own array [B, C, X1 .. XD]."""
+        value = self.to(self.graph.dtype or like.dtype)
+        grid = {"sizes": [len(like), *like.shape[2:]], "origin": origin, "step": step, "shape": list(like.shape)}
+        return Value(self.graph, "dense", value.rows, value.channels, value.dtype, input=value, **grid)
 
     def columns(self, first: int, count: int) -> Value:
         return Value(self.graph, "columns", self.rows, count, self.dtype, input=self, first=first, count=count)
@@ -138,7 +156,9 @@ class Graph:
             "coordinates": coordinates.dtype if coordinates.is_floating_point() else torch.int32,
         }
         # Only a program may read the input, whose dtype is the caller's choice.
-        self.features = Value(self, "input", self.points, features.shape[1], features.dtype, **given).copy(features.dtype)
+        self.features = Value(self, "input", self.points, features.shape[1], features.dtype, **given).copy(
+            features.dtype
+        )
 
     def shared(self, kind: str, **attributes: Any) -> Line:
         """A map or a table, which is built once however many layers ask for it. Its attributes must be hashable."""

@@ -41,6 +41,7 @@ class Network:
         self.dimension, self.in_channels, self.maps, outputs, self.weight_bytes = _native.describe_network(contents)
         self._contents = contents
         self._layout = _layout_in(contents, outputs, self.dimension)
+        self._batch_last = metadata_of(contents).get("batch_column") == "last"
         self._loaded: dict[torch.device, Any] = {}
         self._loading = threading.Lock()
 
@@ -65,7 +66,9 @@ class Network:
     def __call__(self, features: torch.Tensor, coordinates: torch.Tensor) -> Any:
         """The model's result for `features` [n, C] at `coordinates` [n, 1 + D]."""
         outputs, _ = self._run(features, coordinates)
-        return results.arrange(self._layout, lambda entry: results.as_result(entry, outputs[entry["output"]], coordinates))
+        return results.arrange(
+            self._layout, lambda entry: results.as_result(entry, outputs[entry["output"]], coordinates)
+        )
 
     def count_rows(self, features: torch.Tensor, coordinates: torch.Tensor) -> list[int]:
         """The rows that each of the maps has for this cloud, from which to choose a capacity."""
@@ -88,26 +91,35 @@ class Network:
             The result, in which a field is its features, a sparse tensor is (features, coordinates), and padding is 0
             in features and -1 in coordinates. And an int32 report [1 + maps] on the device: a fault, and then the rows
             that each map needs. The fault is 0 for none, 1 if a capacity was too small, 2 for a coordinate that is not
-            finite or does not fit int32, and 3 for a row outside a dense output. After a fault all features are NaN.
+            finite or does not fit int32, 3 for a row outside a dense output, and 4 for repeated coordinates in a model
+            of spconv or TorchSparse. After a fault all features are NaN.
         """
         rooms = as_ints("capacity", capacity, max(self.maps, 1), 0)
         outputs, report = self._run(features, coordinates, count, rooms, wants_report=True)
 
         def padded(entry: dict[str, Any]) -> Any:
             output = outputs[entry["output"]]
-            return output[:2] if entry.get("kind") == "sparse" else output.features
+            return output[:2] if entry.get("kind") in ("sparse", "sites") else output.features
 
         return results.arrange(self._layout, padded), report
 
     def _run(
-        self, features: Any, coordinates: Any, count: Any = None, capacity: Sequence[int] = (), wants_report: bool = False
+        self,
+        features: Any,
+        coordinates: Any,
+        count: Any = None,
+        capacity: Sequence[int] = (),
+        wants_report: bool = False,
     ) -> tuple[list[Output], Any]:
         expect_tensor("features", features)
         expect_tensor("coordinates", coordinates)
         if count is not None:
             expect_tensor("count", count)
-        frame = (features, as_numbers("coordinates", coordinates), count, capacity, wants_report)
+        coordinates = as_numbers("coordinates", coordinates)
+        frame = (features, coordinates.roll(1, -1) if self._batch_last else coordinates, count, capacity, wants_report)
         report, *arrays = CachedTensors.build(TORCH.run_function, self._launch, *frame)
+        if self._batch_last:
+            arrays[1::3] = [None if rows is None else rows.roll(-1, 1) for rows in arrays[1::3]]
         return [Output(*arrays[first : first + 3]) for first in range(0, len(arrays), 3)], report
 
     def _launch(

@@ -17,9 +17,11 @@ from fatops.sparse._recording.file import write_network
 from fatops.sparse._recording.fusion import fuse
 from fatops.sparse._recording.graph import Graph, Unrecordable, Value
 from fatops.sparse._recording.network import Network
+from fatops.sparse._recording.site_calls import SiteCalls
 from fatops.sparse._recording.sparse_calls import SparseCalls
 from fatops.sparse._recording.torch_functions import autocast_dtype
 from fatops.sparse._recording.traced import Tape, features_of, is_traced, plain
+from fatops.sparse._sites import SiteRows
 from fatops.sparse._tensor import Rows, SparseTensor, expect_features, expect_points
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -32,6 +34,7 @@ class _Recording(NamedTuple):
     contents: bytes
     outputs: list[torch.Tensor]
     has_dense: bool
+    batch_column: int
 
 
 def record(
@@ -51,7 +54,7 @@ def record(
     call, coordinates = _with_two_arguments(model), as_numbers("coordinates", coordinates)
     try:
         first = _record_once(call, features, coordinates, dtype)
-        other_cloud = _another_cloud(features, coordinates, stays_in_bounds=first.has_dense)
+        other_cloud = _another_cloud(features, coordinates, first.has_dense, first.batch_column)
         second = _record_once(call, *other_cloud, dtype)
         if first.contents != second.contents:
             raise Unrecordable("steps or constants that change with the cloud, such as a number of rows or coordinates")
@@ -75,7 +78,9 @@ def _check_arguments(model: Any, features: torch.Tensor, coordinates: torch.Tens
         raise ValueError(f"the example must have at least {_FEWEST_POINTS} points, got {len(features)}")
     for name, module in model.named_modules() if isinstance(model, nn.Module) else ():
         if module.training:
-            raise ValueError(f"model must be in evaluation mode, got {_describe(name, module)} in training: call eval()")
+            raise ValueError(
+                f"model must be in evaluation mode, got {_describe(name, module)} in training: call eval()"
+            )
 
 
 def _with_two_arguments(model: Any) -> Callable[..., Any]:
@@ -86,62 +91,86 @@ def _with_two_arguments(model: Any) -> Callable[..., Any]:
     # A drop-in's layers want its own sparse tensor, which lies in the same package.
     modules = model.modules() if isinstance(model, nn.Module) else ()
     packages = {kind.__module__.rpartition(".")[0] for module in modules for kind in type(module).__mro__} - {""}
-    kinds = [kind for kind in SparseTensor.__subclasses__() if kind.__module__.rpartition(".")[0] in packages]
+    packages |= {package.partition(".")[0] for package in packages}
+    known: list[Any] = [*SparseTensor.__subclasses__(), *SiteRows.__subclasses__()]
+    # A drop-in that was turned off and on again has left its earlier classes behind.
+    current = [kind for kind in known if results.imported(kind.__module__, kind.__name__) is kind]
+    kinds = [kind for kind in current if kind.__module__.rpartition(".")[0] in packages]
     kind = kinds[0] if kinds else SparseTensor
+    try:
+        inspect.signature(kind).bind("features", "coordinates")
+    except TypeError as error:
+        wanted = f"a function of (features, coordinates) that makes the {kind.__name__}"
+        raise TypeError(f"model must be {wanted}, got a module that takes one ({error})") from None
     return lambda features, coordinates: model(kind(features, coordinates))
 
 
-def _another_cloud(features: torch.Tensor, coordinates: torch.Tensor, stays_in_bounds: bool) -> tuple[Any, Any]:
+def _another_cloud(
+    features: torch.Tensor, coordinates: torch.Tensor, stays_in_bounds: bool, batch: int
+) -> tuple[Any, Any]:
     """A third of the points. Unless they must stay in a dense array, they are moved and repeated as new batch items."""
     features, coordinates = features[: len(features) // 3], coordinates[: len(features) // 3]
     if stays_in_bounds:
         return features, coordinates
     # Towards 0, so that it cannot leave int32.
     moved = coordinates - coordinates[:1].sign() * 3
-    moved[:, 0] = coordinates[:, 0] + coordinates[:, 0].max() - coordinates[:, 0].min() + 1
+    moved[:, batch] = coordinates[:, batch] + coordinates[:, batch].max() - coordinates[:, batch].min() + 1
     return torch.cat([features, features.flip(0)]), torch.cat([coordinates, moved])
 
 
 def _record_once(call: Callable[..., Any], features: torch.Tensor, coordinates: torch.Tensor, dtype: Any) -> _Recording:
     products = dtype or (autocast_dtype(features.device) if features.dtype != torch.float64 else None)
     graph, tape = Graph(features, coordinates, products), Tape(torch_calls.follow)
-    sparse, thread = SparseCalls(graph, tape, coordinates), threading.get_ident()
+    sparse, sites, thread = SparseCalls(graph, tape, coordinates), SiteCalls(graph, tape), threading.get_ident()
     if thread in recorders:
         raise Unrecordable("a call of record inside it")
 
     def follow_outermost(*call: Any) -> Any:
         del recorders[thread]
         try:
-            return sparse.follow(*call)
+            return (sites if sites.follows(call[0]) else sparse).follow(*call)
         finally:
             recorders[thread] = follow_outermost
 
     outputs: list[Value] = []
     real: list[torch.Tensor] = []
 
-    def number_of(item: Any) -> int:
-        real.append(plain(item.features if isinstance(item, Rows) else item))
-        outputs.append(_as_output(sparse.value_of(item) if isinstance(item, Rows) else _value_in(item, graph), outputs, dtype or real[-1].dtype))
-        return len(outputs) - 1
+    def entry_of(item: Any) -> dict[str, Any]:
+        details: dict[str, Any] = {}
+        if isinstance(item, SiteRows):
+            value, item, details = sites.output_of(item)
+        elif isinstance(item, Rows):
+            value, item = sparse.value_of(item), item.features
+        else:
+            value = _value_in(item, graph)
+            sites.expect_in_order(value)
+        real.append(plain(item))
+        outputs.append(_as_output(value, outputs, dtype or real[-1].dtype))
+        return {"output": len(outputs) - 1, **details}
 
     recorders[thread] = follow_outermost
     try:
         with torch.no_grad():
             # Copies, since the model may write to its arguments.
-            result = call(tape.trace(features.detach().clone(), graph.features), tape.trace(coordinates.clone(), graph.points))
-        layout = results.layout_of(result, number_of)
+            result = call(
+                tape.trace(features.detach().clone(), graph.features), tape.trace(coordinates.clone(), graph.points)
+            )
+        layout = results.layout_of(result, entry_of)
     finally:
         del recorders[thread]
         tape.is_running = False
     if not outputs:
         raise Unrecordable("a result that holds no features")
     lines = fuse(graph, outputs)
-    return _Recording(write_network(lines, outputs, layout), real, any(line.kind == "dense" for line in graph.lines))
+    contents = write_network(lines, outputs, layout, bool(sites.batch_last))
+    return _Recording(contents, real, any(line.kind == "dense" for line in graph.lines), -1 if sites.batch_last else 0)
 
 
 def _value_in(tensor: torch.Tensor, graph: Graph) -> Value:
     if not is_traced(tensor):
-        raise Unrecordable("a result that does not come from the features; a sparse tensor brings its coordinates along")
+        raise Unrecordable(
+            "a result that does not come from the features; a sparse tensor brings its coordinates along"
+        )
     held: Any = tensor.held.read()  # type: ignore[attr-defined]
     return held if held.kind == "dense" else features_of(tensor)
 

@@ -42,7 +42,9 @@ class SparseCalls:
             value = (self._new_field if isinstance(result, TensorField) else self._new_tensor)(*given)
             result.features = self._tape.trace(result.features, value)
             return None
-        result = function(*(item.on(plain(item.features), item.key) if isinstance(item, Rows) else plain(item) for item in given))
+        result = function(
+            *(item.on(plain(item.features), item.key) if isinstance(item, Rows) else plain(item) for item in given)
+        )
         value = getattr(self, f"_{function.__name__}")(result, *given)
         if isinstance(result, torch.Tensor):
             return self._tape.trace(result, value)
@@ -55,7 +57,9 @@ class SparseCalls:
 
     def _rows_of(self, x: Rows) -> Line:
         if id(_points_of(x)) not in self._known:
-            raise Unrecordable("a sparse tensor whose rows do not come from the model's coordinates by strides or kernels")
+            raise Unrecordable(
+                "a sparse tensor whose rows do not come from the model's coordinates by strides or kernels"
+            )
         return self._known[id(_points_of(x))][1]
 
     def _note(self, x: Rows, rows: Line) -> Line:
@@ -102,16 +106,22 @@ class SparseCalls:
         return self._graph.shared("cells", rows=self._rows_of(x), among=self._note(origins, items), cell=zeros)
 
     def _cells(self, x: Rows, cells: Rows) -> Line:
-        return self._graph.shared("cells", rows=self._rows_of(x), among=self._rows_of(cells), cell=cells.key.tensor_stride)
+        return self._graph.shared(
+            "cells", rows=self._rows_of(x), among=self._rows_of(cells), cell=cells.key.tensor_stride
+        )
 
     def _neighbors(self, x: Rows, result: Rows, window: Window, transposed: bool = False, expand: bool = False) -> Line:
         rows = self._landing(x, result, window, transposed, expand)
         shifts = window.displacements((result if transposed else x).key.tensor_stride).flat
-        return self._graph.shared("neighbors", rows=rows, among=self._rows_of(x), displacements=shifts, reversed=transposed)
+        return self._graph.shared(
+            "neighbors", rows=rows, among=self._rows_of(x), displacements=shifts, reversed=transposed
+        )
 
     # The functions. Each takes the real result, and then the function's arguments.
 
-    def _new_tensor(self, result: Rows, features: Any, coordinates: Any, stride: Any, manager: Any, reduction: str) -> Value:
+    def _new_tensor(
+        self, result: Rows, features: Any, coordinates: Any, stride: Any, manager: Any, reduction: str
+    ) -> Value:
         source = self._given_rows(features, coordinates)
         value = features_on(self._graph, source, features)
         if source is not self._graph.points:
@@ -121,7 +131,9 @@ class SparseCalls:
         self._sources[id(_points_of(result))] = None if self._coordinates.is_floating_point() else source
         if reduction == "first":
             return value.take(self._graph.shared("firsts", rows=rows))
-        return value.reduce(self._graph.shared("cells", rows=source, among=rows, cell=(1,) * result.dimension), "scatter", reduction)
+        return value.reduce(
+            self._graph.shared("cells", rows=source, among=rows, cell=(1,) * result.dimension), "scatter", reduction
+        )
 
     def _new_field(self, result: Rows, features: Any, points: Any, manager: Any) -> Value:
         return features_on(self._graph, self._note(result, self._given_rows(features, points)), features)
@@ -190,12 +202,5 @@ class SparseCalls:
     def _to_dense(self, result: torch.Tensor, x: Rows, shape: Any, origin: Any, contract: bool) -> Value:
         if shape is None:
             raise Unrecordable("to_dense without a shape, which would depend on the cloud")
-        value = self.value_of(x)
-        value = value.to(self._graph.dtype or result.dtype)
-        grid = {
-            "sizes": [len(result), *result.shape[2:]],
-            "origin": as_corner("the origin", origin, x.dimension),
-            "step": [max(step, 1) if contract else 1 for step in x.key.tensor_stride],
-            "shape": list(result.shape),
-        }
-        return Value(self._graph, "dense", value.rows, value.channels, value.dtype, input=value, **grid)
+        steps = [max(step, 1) if contract else 1 for step in x.key.tensor_stride]
+        return self.value_of(x).dense(result, as_corner("the origin", origin, x.dimension), steps)

@@ -97,7 +97,9 @@ FUNCTIONS.update(
     {
         **dict.fromkeys(["add", "iadd", "radd"], lambda input, other, alpha=1: _sum(input, other, alpha)),
         **dict.fromkeys(["sub", "subtract", "isub"], lambda input, other, alpha=1: _sum(input, other, -alpha)),
-        **dict.fromkeys(["mul", "multiply", "imul", "rmul"], lambda input, other: _apply("multiply", "multiply", input, other)),
+        **dict.fromkeys(
+            ["mul", "multiply", "imul", "rmul"], lambda input, other: _apply("multiply", "multiply", input, other)
+        ),
         **dict.fromkeys(["rdiv", "rtruediv"], lambda input, other: _divide(other, input)),
         **dict.fromkeys(["max", "maximum"], _extreme("maximum")),
         **dict.fromkeys(["min", "minimum"], _extreme("minimum")),
@@ -106,7 +108,9 @@ FUNCTIONS.update(
         "clamp_min": lambda input, min: _clamp(input, min),
         "clamp_max": lambda input, max: _clamp(input, None, max),
         "hardtanh": lambda input, min_val=-1.0, max_val=1.0, inplace=False: _clamp(input, min_val, max_val),
-        "leaky_relu": lambda input, negative_slope=0.01, inplace=False: features_of(input).then("leaky_relu", negative_slope),
+        "leaky_relu": lambda input, negative_slope=0.01, inplace=False: features_of(input).then(
+            "leaky_relu", negative_slope
+        ),
         "prelu": lambda input, weight: features_of(input).then("leaky_relu", fixed(weight)),
         "elu": lambda input, alpha=1.0, inplace=False: features_of(input).then("elu", alpha),
         "celu": lambda input, alpha=1.0, inplace=False: (features_of(input) / alpha).then("elu", 1) * alpha,
@@ -225,6 +229,8 @@ def _convolve_channels(input: Any, weight: Any, bias: Any = None, *geometry: Any
 @_named("cat", "concat", "concatenate")
 def _concatenate(tensors: Any, dim: int = 0) -> Value:
     first = along_channels(traced_in(tensors)[0], dim)
+    for tensor in traced_in(tensors):
+        first = first.on(features_of(tensor).rows)
     return first.graph.concatenate([features_on(first.graph, first.rows, tensor) for tensor in tensors])
 
 
@@ -243,7 +249,9 @@ def _norm(
         return x.then("square").fold("sum").then("sqrt")
     if isinstance(p, str) or p <= 0 or out is not None:
         raise Unrecordable(f"the norm of order {p!r}")
-    return x.then("abs").fold("max") if p == math.inf else x.then("abs").then("power", p).fold("sum").then("power", 1 / p)
+    return (
+        x.then("abs").fold("max") if p == math.inf else x.then("abs").then("power", p).fold("sum").then("power", 1 / p)
+    )
 
 
 @_named("normalize")

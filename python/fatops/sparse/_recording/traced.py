@@ -100,7 +100,7 @@ def features_on(graph: Graph, rows: Line, tensor: Any) -> Value:
     """The same for a tensor that must lie on `rows`. One whose rows are all alike need not come from the input."""
     if not is_traced(tensor) and tensor.ndim == 2 and len(tensor) > 1 and bool((tensor == tensor[0]).all()):
         return graph.pointwise(rows, tensor.shape[1], tensor.dtype, Term("load", constant(tensor[0])))
-    value = features_of(tensor)
+    value = features_of(tensor).on(rows)
     if value.rows is not rows:
         raise Unrecordable("putting features on other rows than those on which they were computed")
     return value

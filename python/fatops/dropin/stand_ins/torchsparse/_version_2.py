@@ -1,0 +1,19 @@
+"""The error for a name of TorchSparse 2.1, whose coordinates and strides have other meanings."""
+
+from __future__ import annotations
+
+from typing import Any
+
+_KEYWORDS = ("padding", "generative", "config", "spatial_range")
+
+
+def refusal(name: str) -> str:
+    return (
+        f"{name} belongs to TorchSparse 2, and fatops serves TorchSparse 1.4.0, which has the batch index in the last "
+        "column. Install TorchSparse 2 for this program: fatops leaves it in place"
+    )
+
+
+def refuse_keywords(keywords: dict[str, Any]) -> None:
+    for name in keywords:
+        raise TypeError(refusal(f"the argument {name!r}") if name in _KEYWORDS else f"unexpected argument {name!r}")

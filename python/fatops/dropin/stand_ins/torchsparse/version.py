@@ -1,0 +1,3 @@
+"""The version that is served."""
+
+__version__ = "1.4.0"
