@@ -1,4 +1,4 @@
-"""Compiles three small models that use fatops, and saves each with inputs and the result that Python gives for them."""
+"""Compiles four small models that use fatops, and saves each with inputs and the result that Python gives for them."""
 
 from __future__ import annotations
 
@@ -56,6 +56,18 @@ class SparseBlock(nn.Module):
         return fatops.sparse_conv(features, self.weight, self.kernel_map)
 
 
+class WarpBlock(nn.Module):
+    """DAIN's steps: a cost volume gives a flow, which is projected and then warps a frame."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.estimate = nn.Conv2d(9, 2 + 16, 1)
+
+    def forward(self, first: Tensor, second: Tensor) -> Tensor:
+        flow, filters = self.estimate(fatops.correlation(first, second, max_displacement=1)).split([2, 16], dim=1)
+        return fatops.filter_interpolation(first, fatops.flow_projection(flow, fill_holes=True), filters)
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -71,6 +83,7 @@ def main() -> None:
         ("attention", AttentionBlock(32, [(12, 16), (6, 8)]), [(2, 240, 32), (2, 240, 2, 2)]),
         ("style", StyleBlock(8), [(2, 8, 16, 16), (2, 8)]),
         ("sparse", SparseBlock(16, voxels), [(len(voxels), 16)]),
+        ("warp", WarpBlock(), [(1, 3, 12, 16), (1, 3, 12, 16)]),
     ):
         # The inputs to check with differ from those of the export, so a result frozen into it would show.
         examples, inputs = (tuple(torch.rand(shape, device=device) for shape in shapes) for _ in range(2))

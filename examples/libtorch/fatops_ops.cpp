@@ -1,201 +1,209 @@
-// Registers fatops' attention, StyleGAN and sparse convolution operators with libtorch, to run exported models.
-// Compile this file into your program, against your own libtorch. The schemas are those of python/fatops/_torch.
+// Registers every operator that fatops describes with libtorch, as `fatops::<name>`, so that exported models run.
+// Compile this file into your program, against your own libtorch.
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
+#include <torch/version.h>
 
-#include <array>
-#include <limits>
-#include <optional>
-#include <tuple>
+#include <algorithm>
+#include <cmath>
+#include <exception>
+#include <iterator>
+#include <string>
+#include <vector>
 
-#include "fatops/fatops.h"
+#include "fatops/c.h"
 
 // From libtorch's stable C interface. Weak, so that one source serves CPU and CUDA builds and needs no CUDA header.
 extern "C" __attribute__((weak)) int32_t aoti_torch_get_current_cuda_stream(int32_t device_index, void** stream);
 
 namespace {
 
-using at::IntArrayRef;
-using at::Tensor;
-using fatops::DType;
-using fatops::View;
-using OptionalList = at::OptionalIntArrayRef;
-using OptionalTensor = std::optional<Tensor>;
+// In the order of `fatops_dtype`.
+constexpr at::ScalarType kDtypes[] = {at::kHalf, at::kBFloat16, at::kFloat, at::kDouble,
+                                      at::kInt,  at::kLong,     at::kByte};
 
-DType dtype_of(const Tensor& tensor) {
-  switch (tensor.scalar_type()) {
-    case at::kHalf: return DType::f16;
-    case at::kBFloat16: return DType::bf16;
-    case at::kFloat: return DType::f32;
-    case at::kDouble: return DType::f64;
-    case at::kInt: return DType::i32;
-    case at::kLong: return DType::i64;
-    case at::kByte: return DType::u8;
-    default: TORCH_CHECK(false, "fatops takes floating-point, int32 and int64 tensors, got ", tensor.scalar_type());
+bool takes_wanted(const fatops_operator& op) {
+  return std::any_of(op.outputs, op.outputs + op.output_count, [](const auto& output) { return output.is_optional; });
+}
+
+// The rule of python/fatops/_backends/schema.py, since an exported model passes its arguments by that schema.
+std::string schema_of(const fatops_operator& op) {
+  constexpr const char* kTypes[] = {"SymInt", "float", "bool", "str", "ScalarType"};
+  std::vector<std::string> parameters;
+  for (const fatops_operand& input : c10::ArrayRef(op.inputs, op.input_count)) {
+    parameters.push_back(c10::str("Tensor", input.is_optional ? "? " : " ", input.name));
   }
+  for (const fatops_attribute& attribute : c10::ArrayRef(op.attributes, op.attribute_count)) {
+    parameters.push_back(c10::str(kTypes[attribute.type], attribute.length == 1 ? "" : "[]",
+                                  std::isfinite(attribute.default_value) ? " " : "? ", attribute.name));
+  }
+  if (takes_wanted(op)) parameters.emplace_back("bool[]? wanted");
+  const std::string results = c10::Join(", ", std::vector<std::string>(op.output_count, "Tensor"));
+  return c10::str(op.name, "(", c10::Join(", ", parameters), ") -> (", results, ")");
 }
 
-View view(const Tensor& tensor) {
-  TORCH_CHECK(tensor.is_cpu() || tensor.is_cuda(), "fatops takes CPU and CUDA tensors, got one on ", tensor.device());
-  TORCH_CHECK(tensor.dim() <= fatops::kMaxRank, "fatops takes at most 8 axes, got ", tensor.dim());
-  const auto device = tensor.is_cuda() ? fatops::Device::cuda(tensor.get_device()) : fatops::Device::cpu();
-  View result = fatops::dense_view(tensor.data_ptr(), dtype_of(tensor), device, tensor.sizes().data(), tensor.dim());
-  std::copy(tensor.strides().begin(), tensor.strides().end(), result.strides);
-  return result;
+int32_t dtype_of(const char* name, at::ScalarType type) {
+  const at::ScalarType* found = std::find(std::begin(kDtypes), std::end(kDtypes), type);
+  TORCH_CHECK(found != std::end(kDtypes), name, " must be floating-point, int32, int64 or uint8, got ", type);
+  return static_cast<int32_t>(found - kDtypes);
 }
 
-View view(const OptionalTensor& tensor) { return tensor && tensor->defined() ? view(*tensor) : View{}; }
-
-// An empty list stands for an absent operand.
-View view(OptionalList values) {
-  if (!values || values->empty()) return {};
-  return fatops::dense_view(values->data(), DType::i64, fatops::Device::cpu(), {static_cast<int64_t>(values->size())});
+fatops_view view_of(const char* name, const at::Tensor& tensor) {
+  fatops_view view{};
+  view.rank = -1;
+  if (!tensor.defined()) return view;
+  TORCH_CHECK(tensor.is_cpu() || tensor.is_cuda(), name, " must be on the CPU or a CUDA GPU, got ", tensor.device());
+  TORCH_CHECK(tensor.sizes().size() <= std::size(view.sizes), name, " must have at most 8 axes, got ", tensor.dim());
+  view.data = tensor.data_ptr();
+  view.dtype = dtype_of(name, tensor.scalar_type());
+  if (tensor.is_cuda()) view.device = {FATOPS_CUDA, static_cast<int32_t>(tensor.get_device())};
+  view.rank = static_cast<int32_t>(tensor.dim());
+  std::copy(tensor.sizes().begin(), tensor.sizes().end(), view.sizes);
+  std::copy(tensor.strides().begin(), tensor.strides().end(), view.strides);
+  return view;
 }
 
-template <size_t Count>
-std::array<int32_t, Count> narrowed(IntArrayRef values) {
-  TORCH_CHECK(values.size() == Count, "fatops expected ", Count, " factors and paddings, got ", values);
-  std::array<int32_t, Count> result{};
-  std::copy(values.begin(), values.end(), result.begin());
-  return result;
+// An attribute's items. None has no items, and so takes the default.
+class Items {
+ public:
+  Items(const fatops_attribute& attribute, const c10::IValue& given) {
+    if (given.isNone()) return;
+    for (const c10::IValue& item : given.isList() ? given.toListRef() : c10::ArrayRef(&given, 1)) {
+      switch (attribute.type) {
+        case FATOPS_REAL: reals_.push_back(item.toDouble()); break;
+        case FATOPS_CHOICE: integers_.push_back(position_of(attribute, item.toStringRef())); break;
+        case FATOPS_DTYPE: integers_.push_back(dtype_of(attribute.name, item.toScalarType())); break;
+        default: integers_.push_back(item.toScalar().toLong());
+      }
+    }
+  }
+
+  fatops_value value() const {
+    if (reals_.empty()) return {integers_.size(), integers_.data()};
+    return {reals_.size(), reals_.data()};
+  }
+
+ private:
+  static int64_t position_of(const fatops_attribute& attribute, const std::string& choice) {
+    const std::vector<std::string> all(attribute.choices, attribute.choices + attribute.highest + 1);
+    const auto found = std::find(all.begin(), all.end(), choice);
+    TORCH_CHECK(found != all.end(), attribute.name, " must be one of ", c10::Join(", ", all), ", got '", choice, "'");
+    return found - all.begin();
+  }
+
+  std::vector<int64_t> integers_;
+  std::vector<double> reals_;
+};
+
+bool allows_tf32() {
+#if TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR >= 210
+  // Once the newer switch has been set, reading the older one throws.
+  return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+         at::Float32Precision::TF32;
+#else
+  return at::globalContext().allowTF32CuBLAS();
+#endif
 }
 
-// An exported model cannot hold an infinite argument, so the largest finite one stands for it.
-double limit(double clamp) { return clamp == std::numeric_limits<double>::max() ? fatops::kNoClamp : clamp; }
+// Runs on the device's current stream, under libtorch's settings, with workspace from its allocator.
+void run(const fatops_operator& op, const fatops_arguments& arguments, at::Device device) {
+  struct Workspace {
+    at::Device device;
+    at::Tensor bytes;
+    std::exception_ptr failure;  // No exception may pass through the library.
+  } workspace{device, {}, {}};
 
-Tensor bytes_beside(const Tensor& tensor, int64_t count) {
-  return at::empty({count}, tensor.options().dtype(at::kByte));
-}
-
-// As in Python, a channels_last input gives a channels_last result.
-Tensor result_like(const Tensor& x, IntArrayRef sizes) {
-  const bool channels_last = !x.is_contiguous() && x.is_contiguous(at::MemoryFormat::ChannelsLast);
-  return at::empty(sizes, x.options(), channels_last ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::Contiguous);
-}
-
-// Calls `function` on the current stream of `output`'s device, with workspace from libtorch's allocator.
-template <typename Function, typename... Arguments>
-void run(const Tensor& output, Function function, const Arguments&... arguments) {
-  fatops::Context context;
+  fatops_context context{};
+  context.struct_size = sizeof(context);
   context.threads = at::get_num_threads();
   context.deterministic = at::globalContext().deterministicAlgorithms();
-  if (output.is_cuda()) {
+  context.allow_tf32 = op.follows_tf32 && allows_tf32();
+  context.state = &workspace;
+  context.allocate = [](void* state, fatops_device, size_t bytes) -> void* {
+    Workspace& own = *static_cast<Workspace*>(state);
+    try {
+      own.bytes = at::empty({static_cast<int64_t>(bytes)}, at::device(own.device).dtype(at::kByte));
+      return own.bytes.data_ptr();
+    } catch (...) {
+      own.failure = std::current_exception();
+      return nullptr;
+    }
+  };
+  if (device.is_cuda()) {
     TORCH_CHECK(aoti_torch_get_current_cuda_stream != nullptr &&
-                    aoti_torch_get_current_cuda_stream(output.get_device(), &context.stream) == 0,
+                    aoti_torch_get_current_cuda_stream(device.index(), &context.stream) == 0,
                 "fatops could not get libtorch's current CUDA stream");
   }
-  fatops::Status status = function(arguments..., context);
-  if (status.code == fatops::Code::needs_workspace) {
-    const Tensor workspace = bytes_beside(output, static_cast<int64_t>(status.workspace_bytes));
-    context.workspace = workspace.data_ptr();
-    context.workspace_bytes = status.workspace_bytes;
-    status = function(arguments..., context);
+  const fatops_code code = fatops_run(&op, &arguments, &context);
+  if (workspace.failure) std::rethrow_exception(workspace.failure);
+  TORCH_CHECK(code == FATOPS_OK, fatops_last_error());
+}
+
+// `given` has the arguments of the operator's schema. An output that is absent or not wanted stays undefined.
+std::vector<at::Tensor> call(const fatops_operator& op, c10::ArrayRef<c10::IValue> given) {
+  std::vector<fatops_view> inputs, outputs(op.output_count);
+  for (size_t index = 0; index < op.input_count; ++index) {
+    inputs.push_back(view_of(op.inputs[index].name, given[index].isNone() ? at::Tensor() : given[index].toTensor()));
   }
-  TORCH_CHECK(status.ok(), status.message);
+  std::vector<Items> items;
+  std::vector<fatops_value> values;
+  for (size_t index = 0; index < op.attribute_count; ++index)
+    items.emplace_back(op.attributes[index], given[op.input_count + index]);
+  for (const Items& each : items) values.push_back(each.value());
+  const fatops_arguments arguments{sizeof(arguments), inputs.data(),  inputs.size(), values.data(),
+                                   values.size(),     outputs.data(), outputs.size()};
+  TORCH_CHECK(fatops_infer(&op, &arguments) == FATOPS_OK, fatops_last_error());
+
+  const at::Device device = given[0].toTensor().device();
+  const bool has_wanted = takes_wanted(op) && !given.back().isNone();
+  std::vector<at::Tensor> results(op.output_count);
+  for (size_t index = 0; index < op.output_count; ++index) {
+    const fatops_view shape = outputs[index];
+    const bool is_wanted = !op.outputs[index].is_optional || !has_wanted || given.back().toListRef().at(index).toBool();
+    if (shape.rank >= 0 && is_wanted) {
+      results[index] =
+          at::empty_strided(at::IntArrayRef(shape.sizes, shape.rank), at::IntArrayRef(shape.strides, shape.rank),
+                            at::device(device).dtype(kDtypes[shape.dtype]));
+    }
+    outputs[index] = view_of(op.outputs[index].name, results[index]);
+  }
+  run(op, arguments, device);
+  // An output whose size depends on the data may have fewer rows than it had room for.
+  for (size_t index = 0; index < op.output_count; ++index) {
+    const int64_t rows = outputs[index].sizes[0];
+    if (outputs[index].rank > 0 && rows != results[index].size(0)) results[index] = results[index].narrow(0, 0, rows);
+  }
+  return results;
 }
 
-Tensor deform_attn(const Tensor& value, const Tensor& locations, const Tensor& weights,
-                   const OptionalTensor& reference_points, const OptionalTensor& spatial_shapes,
-                   const OptionalTensor& level_starts, OptionalList host_shapes, OptionalList host_starts,
-                   OptionalList points_per_level, double box_scale, bool discrete) {
-  const View shapes = view(host_shapes), starts = view(host_starts);
-  fatops::DeformAttnInputs inputs;
-  inputs.value = view(value);
-  inputs.spatial_shapes = shapes.present()
-                              ? fatops::dense_view(shapes.data, shapes.dtype, shapes.device, {shapes.count() / 2, 2})
-                              : view(spatial_shapes);
-  inputs.level_starts = starts.present() ? starts : view(level_starts);
-  inputs.locations = view(locations);
-  inputs.weights = view(weights);
-  inputs.points_per_level = view(points_per_level);
-  inputs.reference_points = view(reference_points);
-  inputs.box_scale = box_scale;
-  inputs.discrete = discrete;
-  Tensor output = at::empty({value.size(0), locations.size(1), value.size(2) * value.size(3)}, value.options());
-  run(output, fatops::ms_deformable_im2col, inputs, view(output));
-  return output;
-}
+class Kernel : public c10::OperatorKernel {
+ public:
+  explicit Kernel(const fatops_operator& op) : op_(op) {}
 
-// The pieces serve only gradients, so none are kept.
-std::tuple<Tensor, Tensor> bias_act(const Tensor& x, const OptionalTensor& b, bool /*keep_pieces*/, int64_t activation,
-                                    int64_t axis, double alpha, double gain, double clamp) {
-  const fatops::BiasActParams params{static_cast<fatops::Activation>(activation), static_cast<int32_t>(axis), alpha,
-                                     gain, limit(clamp)};
-  const Tensor y = result_like(x, x.sizes());
-  run(y, fatops::bias_act, view(x), view(b), params, view(y), View{});
-  return {y, bytes_beside(x, 0)};
-}
+  void operator()(const c10::OperatorHandle&, c10::DispatchKeySet, torch::jit::Stack* stack) const {
+    const size_t count = op_.input_count + op_.attribute_count + (takes_wanted(op_) ? 1 : 0);
+    const std::vector<at::Tensor> results = call(op_, torch::jit::last(*stack, count));
+    torch::jit::drop(*stack, count);
+    stack->insert(stack->end(), results.begin(), results.end());
+  }
 
-// `axes` is (up, down, padding before, padding after) for x and then y.
-Tensor upfirdn2d(const Tensor& x, const OptionalTensor& f, int64_t height, int64_t width, IntArrayRef axes,
-                 bool flip_filter, double gain, bool adjoint) {
-  const auto a = narrowed<8>(axes);
-  const fatops::Upfirdn2dParams params{{a[0], a[1], a[2], a[3]}, {a[4], a[5], a[6], a[7]}, flip_filter, gain};
-  Tensor y = result_like(x, {x.size(0), x.size(1), height, width});
-  run(y, adjoint ? fatops::upfirdn2d_backward : fatops::upfirdn2d, view(x), view(f), params, view(y));
-  return y;
-}
-
-// `sizes` is (up, down, left, right, top, bottom).
-std::tuple<Tensor, Tensor> filtered_lrelu(const Tensor& x, const OptionalTensor& fu, const OptionalTensor& fd,
-                                          const OptionalTensor& b, bool /*keep_pieces*/, int64_t height, int64_t width,
-                                          IntArrayRef sizes, bool flip_filter, double gain, double slope,
-                                          double clamp) {
-  const auto [up, down, left, right, top, bottom] = narrowed<6>(sizes);
-  const fatops::FilteredLreluParams params{up, down, left, right, top, bottom, flip_filter, gain, slope, limit(clamp)};
-  const Tensor y = result_like(x, {x.size(0), x.size(1), height, width});
-  run(y, fatops::filtered_lrelu, view(x), fatops::FilteredLreluFilters{view(fu), view(fd)}, view(b), params, view(y),
-      View{});
-  return {y, bytes_beside(x, 0)};
-}
-
-// The unnamed arguments serve only gradients.
-Tensor sparse_conv(const Tensor& features, const Tensor& weight, const OptionalTensor& bias, const Tensor& neighbors,
-                   const Tensor& order, bool mirrored, bool, const OptionalTensor&, const OptionalTensor&,
-                   const OptionalTensor&, const OptionalTensor&, const OptionalTensor&) {
-  fatops::KernelMap map;
-  map.forward = {view(neighbors), view(order), mirrored};
-  Tensor output = at::empty({neighbors.size(0), weight.size(2)}, features.options());
-  run(output, fatops::sparse_conv, view(features), view(weight), view(bias), map, view(output));
-  return output;
-}
-
-template <typename Function>
-void define(torch::Library& library, const char* name, const char* signature, Function* function) {
-  library.def((std::string(name) + signature).c_str());
-  library.impl(name, torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, function));
-  // A backward pass then raises, where it would otherwise leave gradients out.
-  library.impl(name, torch::dispatch(c10::DispatchKey::Autograd, torch::autograd::autogradNotImplementedFallback()));
-}
+ private:
+  const fatops_operator& op_;
+};
 
 }  // namespace
 
 TORCH_LIBRARY(fatops, library) {
-  // Unlike in Python these lists are optional, because libtorch 2.10 passes an empty one as None.
-  define(library, "deform_attn",
-         "(Tensor value, Tensor locations, Tensor weights, Tensor? reference_points, Tensor? spatial_shapes, "
-         "Tensor? level_starts, SymInt[]? host_shapes, SymInt[]? host_starts, int[]? points_per_level, "
-         "float box_scale, bool discrete) -> Tensor",
-         deform_attn);
-  define(library, "bias_act",
-         "(Tensor x, Tensor? b, bool keep_pieces, int activation, int axis, float alpha, float gain, float clamp) "
-         "-> (Tensor, Tensor)",
-         bias_act);
-  define(library, "upfirdn2d",
-         "(Tensor x, Tensor? f, SymInt height, SymInt width, SymInt[] axes, bool flip_filter, float gain, "
-         "bool adjoint) -> Tensor",
-         upfirdn2d);
-  define(library, "filtered_lrelu",
-         "(Tensor x, Tensor? fu, Tensor? fd, Tensor? b, bool keep_pieces, SymInt height, SymInt width, SymInt[] sizes, "
-         "bool flip_filter, float gain, float slope, float clamp) -> (Tensor, Tensor)",
-         filtered_lrelu);
-  define(library, "sparse_conv",
-         "(Tensor features, Tensor weight, Tensor? bias, Tensor neighbors, Tensor order, bool mirrored, "
-         "bool reverse_mirrored, Tensor? reverse_neighbors, Tensor? reverse_order, Tensor? pair_inputs, "
-         "Tensor? pair_outputs, Tensor? pair_counts) -> Tensor",
-         sparse_conv);
+  for (size_t index = 0; const fatops_operator* op = fatops_operator_at(index); ++index) {
+    library.def(schema_of(*op).c_str());
+    library.impl(op->name, c10::DispatchKey::CompositeExplicitAutograd,
+                 torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(*op)));
+    // A backward pass then raises, where it would otherwise leave gradients out.
+    library.impl(op->name, c10::DispatchKey::Autograd, torch::autograd::autogradNotImplementedFallback());
+  }
 }

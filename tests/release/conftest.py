@@ -111,6 +111,22 @@ def wheel_environment(site):
 
 
 @pytest.fixture(scope="session")
+def wheel_folder(wheel_environment, output_of):
+    return lambda flag: output_of(sys.executable, "-m", "fatops", flag, env=wheel_environment).strip()
+
+
+@pytest.fixture(scope="session")
+def build_example(root, output_of, tmp_path_factory):
+    def build(name, *options):
+        folder, flags = tmp_path_factory.mktemp(name), "-DCMAKE_CXX_FLAGS=-Wall -Wextra -Werror"
+        output_of("cmake", "-S", root / "examples" / name, "-B", folder, "-G", "Ninja", flags, *options)
+        output_of("cmake", "--build", folder)
+        return folder
+
+    return build
+
+
+@pytest.fixture(scope="session")
 def library(site):
     (path,) = (site / "fatops").glob("libfatops.so.*")
     return path
