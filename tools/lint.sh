@@ -32,7 +32,7 @@ dev_lint() {
   ((${#files[@]})) || die "lint found no files: name some, or run it in a git checkout"
   for file in "${files[@]}"; do
     case $file in
-      *.h | *.cpp | *.cuh | *.cu) cpp_files+=("$file") ;;
+      *.h | *.c | *.cpp | *.cuh | *.cu) cpp_files+=("$file") ;;
       *.py | *.pyi) python_files+=("$file") ;;
       *.sh | dev | .ci/run) shell_files+=("$file") ;;
       .github/workflows/*) workflows+=("$file") ;;
@@ -45,6 +45,7 @@ dev_lint() {
     lint_with mypy env --unset=PYTHONPATH mypy
   fi
   if ((${#cpp_files[@]})); then lint_with clang-format clang-format --dry-run --Werror "${cpp_files[@]}"; fi
+  if ((${#python_files[@]} + ${#cpp_files[@]})); then lint_with layers python tools/layers.py; fi
   if is_pinned; then
     # The parts of ./dev are checked through it, where their shared variables are defined.
     if ((${#shell_files[@]})); then
