@@ -5,13 +5,18 @@ import sys
 
 import pytest
 
+import fatops.nn
+
 BIAS_ACT = "python fatops.bias_act(x, b=None, dim=1, act='linear', alpha=None, gain=None, clamp=None, impl='cuda')"
 OLDER_BIAS_ACT = BIAS_ACT.replace(", impl='cuda'", "")
+WARP = "operator filter_interpolation(image: floats, flow: floats, filter: floats) -> output: floats"
 CHANGES = [
     ("c++ fatops::DType::bf16 = 1", "c++ fatops::DType::bf16 = 7"),
     ("c++ fatops::View::rank: int32_t = -1 [field 3]", "c++ fatops::View::rank: int32_t = -1 [field 2]"),
-    ("python fatops.datasets.voxelize(points, size)", "python fatops.datasets.voxelize(points)"),
-    ("command fatops demo --output", "command fatops demo --picture"),
+    ("c fatops_view::rank: int32_t [field 3]", "c fatops_view::rank: int64_t [field 3]"),
+    ("python fatops.sparse.prune(x, keep)", "python fatops.sparse.prune(x)"),
+    ("command fatops bench --quick", "command fatops bench --fast"),
+    (WARP, WARP.replace("flow: floats", "flow: floats?")),
 ]
 
 
@@ -33,6 +38,12 @@ def record(root):
 def test_the_api_is_as_recorded(api):
     status, printed = api("--check")
     assert status == 0, printed
+
+
+def test_only_what_the_docs_show_is_recorded(record):
+    assert hasattr(fatops.nn.MSDeformAttn, "extra_repr")
+    assert "python fatops.nn.MSDeformAttn.forward(" in record
+    assert "extra_repr" not in record
 
 
 def test_removals_and_changes_are_not_recorded_unasked(api, record, tmp_path):

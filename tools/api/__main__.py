@@ -8,6 +8,7 @@ from pathlib import Path
 
 import cpp
 import python
+from docs import Docs
 
 ROOT = Path(__file__).resolve().parents[2]
 HEADING = "# The public API, written by `./dev api`. A line that goes or changes breaks someone's code."
@@ -27,7 +28,7 @@ def main() -> int:
     arguments = parser.parse_args()
 
     headers = cpp.Headers(arguments.include)
-    entries = [*([line] for line in headers.lines()), *python.entries()]
+    entries = [*([line] for line in headers.lines()), *python.entries(Docs(ROOT))]
     current = {forms[0] for forms in entries}
     recorded = set(arguments.record.read_text(encoding="utf-8").splitlines()) - {HEADING}
     broken = sorted(recorded.difference(*entries))
@@ -35,7 +36,7 @@ def main() -> int:
     undocumented = headers.undocumented()
 
     report("Removed or changed, which breaks callers (if that is meant: ./dev api --accept-breaks):", broken)
-    report("Declared in a public header with no /// comment:", undocumented)
+    report("Declared in a public header with no comment:", undocumented)
     report("Not yet recorded (run ./dev api):" if arguments.check else "New:", added)
     if undocumented or (broken and not arguments.accept_breaks):
         return 1

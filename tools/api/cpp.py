@@ -30,14 +30,20 @@ class Headers:
         self._text = _clang(includes.encode(), f"-I{include}", "-E", "-P", "-C")
         options = ["-fsyntax-only", "-Xclang", "-ast-dump=json", "-Xclang", "-ast-dump-filter=fatops"]
         dump = _clang(self._text, *options).decode()
-        namespaces = json.loads("[" + dump.replace("\n}\n{", "},{") + "]")
+        nodes = json.loads("[" + dump.replace("\n}\n{", "},{") + "]")
+        namespaces = [node for node in nodes if node["kind"] == "NamespaceDecl"]
         self._declarations = [node for namespace in namespaces for node in _children(namespace, "Decl")]
+        # Each C typedef only repeats its struct's or enum's name.
+        self._c_declarations = [node for node in nodes if node["kind"] not in ("NamespaceDecl", "TypedefDecl")]
+        # The comment of an opaque struct is on its typedef.
+        self._commented_in_c = {node["name"] for node in nodes if _children(node, "FullComment")}
 
     def lines(self) -> list[str]:
-        return [f"c++ {line}" for node in self._declarations for line in self._describe(node, "fatops")]
+        in_c = [f"c {line[len('::') :]}" for node in self._c_declarations for line in self._describe(node, "")]
+        return in_c + [f"c++ {line}" for node in self._declarations for line in self._describe(node, "fatops")]
 
     def undocumented(self) -> list[str]:
-        return [
+        return [node["name"] for node in self._c_declarations if node["name"] not in self._commented_in_c] + [
             node["name"]
             for node in self._declarations
             if node["kind"] != "NamespaceDecl" and "name" in node and not _children(node, "FullComment")

@@ -56,10 +56,6 @@ class CoordinateManager(MapCache):
         """Adds the map of `coordinates` [n, 1 + D]. Floating-point ones are rounded down to integers."""
         return self._insert(coordinates, tensor_stride, expect_name(name), None)
 
-    def insert_field(self, points: torch.Tensor, tensor_stride: Any = 1) -> MapKey:
-        """Adds a copy of `points` [n, 1 + D], which keep their positions, order, duplicates and gradient."""
-        return self._insert_field(points, tensor_stride)
-
     def source_rows(self, key: MapKey) -> tuple[torch.Tensor, torch.Tensor]:
         """`unique_index` and `inverse` of a map that was inserted or voxelised. Any other map stands for itself."""
         rows = self[key]
