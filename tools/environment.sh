@@ -111,7 +111,7 @@ enter_environment() {
   link_pth_file
   if is_pinned; then
     CXX=$prefix/bin/$(uname -m)-conda-linux-gnu-g++
-    export CXX CUDACXX=$prefix/bin/nvcc CMAKE_PREFIX_PATH=$prefix
+    export CC=${CXX%g++}gcc CXX CUDACXX=$prefix/bin/nvcc CMAKE_PREFIX_PATH=$prefix
     share_ccache_between_clones
   else
     say_what_a_venv_lacks

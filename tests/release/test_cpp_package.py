@@ -1,12 +1,10 @@
-"""C++ programs against the wheel and against `cmake --install`: the examples, and the first one of docs/cpp.md."""
+"""C and C++ programs against the wheel and against `cmake --install`: examples/cpp, and the programs in the docs."""
 
 import os
 import re
 import shlex
-import sys
 
 import pytest
-import torch
 
 import fatops
 
@@ -20,22 +18,6 @@ def installed(build_folder, output_of, tmp_path_factory):
     folder = tmp_path_factory.mktemp("installed")
     output_of("cmake", "--install", build_folder, "--prefix", folder / "before")
     return (folder / "before").rename(folder / "after")
-
-
-@pytest.fixture(scope="module")
-def wheel_folder(wheel_environment, output_of):
-    return lambda flag: output_of(sys.executable, "-m", "fatops", flag, env=wheel_environment).strip()
-
-
-@pytest.fixture
-def build_example(root, output_of, tmp_path):
-    def build(name, *options):
-        flags = "-DCMAKE_CXX_FLAGS=-Wall -Wextra -Werror"
-        output_of("cmake", "-S", root / "examples" / name, "-B", tmp_path, "-G", "Ninja", flags, *options)
-        output_of("cmake", "--build", tmp_path)
-        return tmp_path
-
-    return build
 
 
 def families_found_right(printed):
@@ -68,29 +50,52 @@ def test_infer_builds_as_a_cuda_program(build_example, wheel_folder, output_of):
     assert families_found_right(on_a_stream) == families_found_right(as_a_graph) == FAMILIES
 
 
-@pytest.mark.parametrize("package", ["wheel", "install"])
-def test_pkg_config_builds_the_example_of_the_docs(package, installed, wheel_folder, root, output_of, tmp_path):
-    folder = wheel_folder("--pkgconfig-dir") if package == "wheel" else next(installed.glob("lib*/pkgconfig"))
+@pytest.fixture(params=["wheel", "install"])
+def pkg_config(request, installed, wheel_folder, output_of):
+    folder = wheel_folder("--pkgconfig-dir") if request.param == "wheel" else next(installed.glob("lib*/pkgconfig"))
+    environment = {**os.environ, "PKG_CONFIG_PATH": folder}
+    return lambda *options: shlex.split(output_of("pkg-config", *options, "fatops", env=environment))
 
-    def ask(*options):
-        return shlex.split(output_of("pkg-config", *options, "fatops", env={**os.environ, "PKG_CONFIG_PATH": folder}))
 
-    source, program = tmp_path / "example.cpp", tmp_path / "example"
-    source.write_text(re.search(r"```cpp\n(.*?)```", (root / "docs" / "cpp.md").read_text(), re.DOTALL)[1])
-    flags = [*ask("--cflags", "--libs"), f"-Wl,-rpath,{ask('--variable=libdir')[0]}"]
+@pytest.fixture
+def run_from_docs(pkg_config, root, output_of, tmp_path):
+    """Builds and runs each whole program on the page of `language`, and returns what they print."""
+
+    def run(language, *compiler):
+        source, program = tmp_path / f"example.{language}", tmp_path / "example"
+        flags = [*pkg_config("--cflags", "--libs"), f"-Wl,-rpath,{pkg_config('--variable=libdir')[0]}"]
+        printed = []
+        for code in re.findall(
+            rf"```{language}\n(#include.*?)```", (root / "docs" / f"{language}.md").read_text(), re.DOTALL
+        ):
+            source.write_text(code)
+            output_of(*compiler, source, *flags, "-o", program)
+            printed.append(output_of(program))
+        return printed
+
+    return run
+
+
+def test_pkg_config_builds_the_cpp_example_of_the_docs(run_from_docs, pkg_config):
     # The old ABI of libstdc++ shows that the caller's does not matter.
-    output_of(os.environ["CXX"], "-std=c++17", "-D_GLIBCXX_USE_CXX11_ABI=0", source, *flags, "-o", program)
-    assert output_of(program) == "0 0 2 4 "
-    assert ask("--modversion") == [fatops.__version__]
+    assert run_from_docs("cpp", os.environ["CXX"], "-std=c++17", "-D_GLIBCXX_USE_CXX11_ABI=0") == ["0 0 2 4 "]
+    assert pkg_config("--modversion") == [fatops.__version__]
 
 
-def test_models_exported_from_python_give_the_same_results_under_libtorch(
-    build_example, wheel_folder, wheel_environment, root, output_of
-):
-    options = [f"-DTorch_ROOT={torch.utils.cmake_prefix_path}"]
-    folder = build_example("libtorch", f"-Dfatops_DIR={wheel_folder('--cmake-dir')}", *options)
-    output_of(sys.executable, root / "examples" / "libtorch" / "export.py", folder, env=wheel_environment)
-    models = ["attention.pt2", "style.pt2", "sparse.pt2"]
-    printed = output_of(folder / "run_models", *models, cwd=folder)
-    assert re.findall(r"^ok +error \S+ +(\S+)$", printed, re.MULTILINE) == models
-    assert "libpython" not in output_of("ldd", folder / "run_models")
+def test_pkg_config_builds_the_c_examples_of_the_docs(run_from_docs):
+    result, listing = run_from_docs(
+        "c", os.environ["CC"], "-std=c99", "-pedantic-errors", "-Wall", "-Wextra", "-Werror"
+    )
+    assert result == "0 0 2 4 "
+    assert "bias_act: x b? dim= act= alpha= gain= clamp= -> y" in listing.splitlines()
+
+
+def test_a_cmake_project_in_c_alone_links_the_library(wheel_folder, output_of, tmp_path):
+    (tmp_path / "main.c").write_text('#include "fatops/c.h"\nint main(void) { return !fatops_operator_at(0); }\n')
+    (tmp_path / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.18)\nproject(main C)\nfind_package(fatops REQUIRED)\n"
+        "add_executable(main main.c)\ntarget_link_libraries(main PRIVATE fatops::fatops)\n"
+    )
+    output_of("cmake", "-S", tmp_path, "-B", tmp_path, "-G", "Ninja", f"-Dfatops_DIR={wheel_folder('--cmake-dir')}")
+    output_of("cmake", "--build", tmp_path)
+    assert output_of(tmp_path / "main") == ""

@@ -42,7 +42,7 @@ def test_pip_shows_the_remedy_on_a_machine_with_a_gpu_and_no_usable_nvcc(sdist, 
 
 def users_environment(nvcc, temporary):
     """The system's compiler, and nothing of ./dev's but ccache, through which the two sources share their objects."""
-    ours = ("PYTHON", "CXX", "CUDA", "CCACHE_", "CMAKE_PREFIX_PATH")
+    ours = ("PYTHON", "CC", "CXX", "CUDA", "CMAKE_PREFIX_PATH")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     path = [folder for folder in os.environ["PATH"].split(":") if Path(folder) != Path(sys.executable).parent]
     environment.update(PATH=":".join(path), TMPDIR=str(temporary), CCACHE_BASEDIR=str(temporary), CCACHE_NOHASHDIR="1")
