@@ -3,6 +3,7 @@
 
 #include "fatops/array.h"
 #include "fatops/bias_act.h"
+#include "fatops/boxes.h"
 #include "fatops/coordinates.h"
 #include "fatops/correlation.h"
 #include "fatops/deform_attn.h"
@@ -16,5 +17,6 @@
 #include "fatops/normalize_rows.h"
 #include "fatops/owned_maps.h"
 #include "fatops/owned_network.h"
+#include "fatops/points.h"
 #include "fatops/sparse_conv.h"
 #include "fatops/upfirdn2d.h"

@@ -16,10 +16,12 @@ enum class Operator : int32_t {
   flow_projection,
   filter_interpolation,
   correlation,
+  boxes,
+  points,
 };
 
 /// The number of operator families.
-constexpr int32_t kOperatorCount = 8;
+constexpr int32_t kOperatorCount = 10;
 
 /// One compiled form of the kernels.
 struct Image {

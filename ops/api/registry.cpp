@@ -7,7 +7,8 @@ namespace fatops::detail {
 // One for each folder of ops/, in its description.cpp.
 Family describe_deform_attn(), describe_bias_act(), describe_upfirdn2d(), describe_sparse_conv(),
     describe_coordinates(), describe_reduce_rows(), describe_normalize_rows(), describe_filtered_lrelu(),
-    describe_flow_projection(), describe_filter_interpolation(), describe_correlation();
+    describe_flow_projection(), describe_filter_interpolation(), describe_correlation(), describe_boxes(),
+    describe_points();
 
 namespace {
 
@@ -16,7 +17,8 @@ std::vector<Registered> register_all() {
   for (const Family& family :
        {describe_deform_attn(), describe_bias_act(), describe_upfirdn2d(), describe_sparse_conv(),
         describe_coordinates(), describe_reduce_rows(), describe_normalize_rows(), describe_filtered_lrelu(),
-        describe_flow_projection(), describe_filter_interpolation(), describe_correlation()}) {
+        describe_flow_projection(), describe_filter_interpolation(), describe_correlation(), describe_boxes(),
+        describe_points()}) {
     for (const Description& each : family.descriptions) {
       if (std::max(each.inputs.size(), each.outputs.size()) > kMaxOperands || each.attributes.size() > kMaxAttributes) {
         std::terminate();  // A fault of the table, which the first test finds.

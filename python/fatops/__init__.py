@@ -12,11 +12,13 @@ from fatops._offsets import kernel_offsets
 from fatops._ops import normalize_rows as _normalize_rows  # noqa: F401 (fatops.sparse calls these two)
 from fatops._ops import reduce_rows as _reduce_rows  # noqa: F401
 from fatops._ops.bias_act import bias_act
+from fatops._ops.boxes import box_overlap, nms, points_in_boxes, points_in_boxes_mask
 from fatops._ops.correlation import correlation
 from fatops._ops.deform_attn import ms_deform_attn, ms_deform_attn_fused
 from fatops._ops.filter_interpolation import filter_interpolation
 from fatops._ops.filtered_lrelu import filtered_lrelu
 from fatops._ops.flow_projection import flow_projection
+from fatops._ops.points import ball_query, furthest_point_sample
 from fatops._ops.sparse_conv import sparse_conv
 from fatops._ops.upfirdn2d import downsample2d, filter2d, setup_filter, upfirdn2d, upsample2d
 
@@ -29,7 +31,9 @@ __all__ = [
     "ImageReport",
     "KernelMap",
     "NoImageError",
+    "ball_query",
     "bias_act",
+    "box_overlap",
     "correlation",
     "cuda_device_count",
     "downsample2d",
@@ -38,9 +42,13 @@ __all__ = [
     "filter_interpolation",
     "filtered_lrelu",
     "flow_projection",
+    "furthest_point_sample",
     "kernel_offsets",
     "ms_deform_attn",
     "ms_deform_attn_fused",
+    "nms",
+    "points_in_boxes",
+    "points_in_boxes_mask",
     "selected_image",
     "setup_filter",
     "sparse_conv",

@@ -15,6 +15,7 @@ from fatops._cached.with_torch import CachedTensors, is_differentiated
 from fatops._coordinates import MAX_CORNER_AXES
 from fatops._offsets import Displacements
 from fatops._ops.deform_attn import attention_gradients
+from fatops._ops.points import expect_counts
 from fatops._ops.upfirdn2d import centred_padding, filter_size, parse_factors, parse_padding
 from fatops.sparse._cache import Family, Stride
 from fatops.sparse._checks import as_index, as_numbers
@@ -23,6 +24,7 @@ from fatops.sparse._dense import as_corner, dense_index, dense_rows, expect_dens
 from fatops.sparse._fused import fused_layers
 from fatops.sparse._inner import RELU, is_unobserved
 from fatops.sparse._layers import activate
+from fatops.sparse._links import winning_rows
 from fatops.sparse._manager import expect_name
 from fatops.sparse._naming import Naming
 from fatops.sparse._site_layers import Tail, convolve_sites, dense_sites, expect_shape, multiply_rows, reduce_sites
@@ -80,6 +82,7 @@ __all__ = [
     "dense_index",
     "dense_rows",
     "dense_sites",
+    "expect_counts",
     "expect_dense",
     "expect_features",
     "expect_floats",
@@ -107,6 +110,7 @@ __all__ = [
     "reduce_sites",
     "run_into",
     "sorted_sites",
+    "winning_rows",
 ]
 
 

@@ -90,6 +90,21 @@ def sample_call(name, convert):
     return lambda features, weight, bias: fatops.sparse_conv(features, weight, kernel_map, bias), operands
 
 
+def geometric_calls(convert):
+    """The operators that have no gradient: each name to a function and its floating-point operands."""
+    generator = torch.Generator().manual_seed(3)
+    points, boxes = (convert(torch.rand(shape, generator=generator)) for shape in ((2, 40, 3), (2, 6, 7)))
+    counts = {name: convert(torch.tensor([15, 25])) for name in ("point_counts", "centre_counts")}
+    return {
+        "box_overlap": (lambda a, b: fatops.box_overlap(a, b), [boxes[0], boxes[1]]),
+        "nms": (lambda own, scores: fatops.nms(own, scores, 0.1, padded=True), [boxes[0], boxes[1, :, 0]]),
+        "points_in_boxes": (lambda *given: fatops.points_in_boxes(*given), [points, boxes]),
+        "points_in_boxes_mask": (lambda *given: fatops.points_in_boxes_mask(*given), [points, boxes]),
+        "furthest_point_sample": (lambda cloud: fatops.furthest_point_sample(cloud, 9), [points]),
+        "ball_query": (lambda *given: fatops.ball_query(*given, 0.4, 5, **counts), [points[0], points[1]]),
+    }
+
+
 def with_gradients(function, operands):
     leaves = [operand.detach().requires_grad_() for operand in operands]
     output = function(*leaves)
@@ -106,6 +121,7 @@ def run_every_operator(device):
             leaves = [operand.requires_grad_() for operand in operands]
             first = torch.autograd.grad(function(*leaves).square().sum(), leaves[0], create_graph=True)[0]
             results += torch.autograd.grad(first.square().sum(), leaves)
+    results += [function(*given) for function, given in geometric_calls(lambda tensor: tensor.to(device)).values()]
     generator = torch.Generator().manual_seed(2)
     cells = torch.randint(0, 4, (40, 3), generator=generator).to(device)
     results += fatops.CoordinateMap(cells).corners(cells + 0.25, torch.float32)

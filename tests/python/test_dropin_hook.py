@@ -65,8 +65,8 @@ def test_missing_operators_exist_and_give_a_reason_and_a_remedy(install, files, 
     dropin.enable()
     from mmcv import _ext
 
-    with pytest.raises(NotImplementedError, match=rf"mmcv\._ext\.nms, and the original .*{reason}.*--skip mmcv"):
-        _ext.nms(1, iou_threshold=0.5)
+    with pytest.raises(NotImplementedError, match=rf"mmcv\._ext\.softnms, and the original .*{reason}.*--skip mmcv"):
+        _ext.softnms(1, iou_threshold=0.5)
     assert not hasattr(_ext, "__wrapped__")
 
 

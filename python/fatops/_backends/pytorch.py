@@ -126,6 +126,8 @@ def _run_below_autograd(op: Definition, arguments: tuple[Any, ...]) -> Any:
 def _differentiate(op: Definition, arguments: tuple[Any, ...]) -> Any:
     """What the registered operator does at the dispatcher's autograd key, when the first route is closed."""
     arguments = TORCH.checked(op, arguments)
+    if all(output.kind == "indices" for output in op.outputs):
+        return _run_below_autograd(op, arguments)
     if _needs_composed(op, arguments):
         return _compose(op, *arguments)
     if is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in arguments[: op.floating]):

@@ -80,7 +80,7 @@ class Measurer:
         with allowing_tf32(torch.backends.cudnn, False), allowing_tf32(torch.backends.cuda.matmul, False):
             output = workload.reference(*leaves)
             if not workload.differentiable:
-                return {"build": [workload.comparable(output)]}, None
+                return {workload.case.passes[0]: [workload.comparable(output)]}, None
             grad_output = workload.normal(output.shape, workload.dtype)
             if workload.case.parameters.get("channels_last"):
                 grad_output = grad_output.contiguous(memory_format=torch.channels_last)

@@ -12,8 +12,16 @@ from importlib.machinery import ModuleSpec, PathFinder
 
 from fatops.dropin._builds import BUILDER, intercept, release
 from fatops.dropin._choices import Choices
-from fatops.dropin._loaders import REPLACED, STAND_INS, AmendingLoader, StandInLoader, assign_stand_in, stand_in_spec
-from fatops.dropin._names import AMEND, ENTRIES, Entry
+from fatops.dropin._loaders import (
+    REPLACED,
+    STAND_INS,
+    AmendingLoader,
+    FallbackLoader,
+    StandInLoader,
+    assign_stand_in,
+    stand_in_spec,
+)
+from fatops.dropin._names import AMEND, ENTRIES, FALLBACK, Entry
 from fatops.dropin._originals import fits
 
 TYPE_CHECKING = False
@@ -62,7 +70,14 @@ class Finder:
             entry = self.choose(name, original)
             if entry is not None and entry.how == AMEND:
                 return _amended(original, lambda module: assign_stand_in(entry, module))
-            if entry is not None:
+            if (
+                entry is not None
+                and entry.how == FALLBACK
+                and original is not None
+                and name not in self.choices.aliases
+            ):
+                original.loader = FallbackLoader(original.loader, entry)  # type: ignore[assignment]
+            elif entry is not None:
                 return stand_in_spec(name, entry.stand_in, entry.how, original)
             if original is not None:
                 return original

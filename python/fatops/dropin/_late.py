@@ -15,7 +15,7 @@ from typing import Iterator
 from fatops.dropin._choices import is_within
 from fatops.dropin._hook import FINDER
 from fatops.dropin._loaders import REPLACED
-from fatops.dropin._names import BUILDS, ENTRIES
+from fatops.dropin._names import BUILDS, ENTRIES, FALLBACK
 
 _UNRELATED = {"__main__", "fatops", "numpy", "torch"}
 """The first may not have reached its imports yet. The others are most of what there is to read."""
@@ -28,7 +28,7 @@ def imported_originals() -> list[str]:
         for name, module in list(sys.modules.items())
         if name not in REPLACED
         and (name in FINDER.choices.aliases or FINDER.choices.candidates(name, ENTRIES))
-        and FINDER.choose(name, getattr(module, "__spec__", None))
+        and getattr(FINDER.choose(name, getattr(module, "__spec__", None)), "how", FALLBACK) != FALLBACK
     ]
 
 

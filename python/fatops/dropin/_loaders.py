@@ -53,7 +53,7 @@ class StandInLoader(SourceFileLoader):
             if is_fork:
                 return
         elif self._how == EXTEND:
-            namespace["__getattr__"] = _missing_operators(module.__name__, failure)
+            namespace["__getattr__"] = missing_operators(module.__name__, failure)
         _record(module, lambda: _forget(module))
 
     def _load_original(self, module: ModuleType) -> tuple[ModuleType | None, Exception | None]:
@@ -86,6 +86,28 @@ class AmendingLoader:
     def exec_module(self, module: ModuleType) -> None:
         self._original.exec_module(module)
         self._amend(module)
+
+
+class FallbackLoader(AmendingLoader):
+    """Turns a module into its stand-in if its own loader raises."""
+
+    def __init__(self, original: Any, entry: Entry) -> None:
+        super().__init__(original, lambda module: None)
+        self._entry = entry
+
+    def exec_module(self, module: ModuleType) -> None:
+        from importlib.util import module_from_spec
+
+        name, original = module.__name__, module.__spec__
+        try:
+            return super().exec_module(module)
+        except Exception:  # Whatever is wrong with the original is what the stand-in is there for.
+            for part in [part for part in sys.modules if part.startswith(name + ".")]:
+                del sys.modules[part]
+        spec: Any = stand_in_spec(name, self._entry.stand_in, original=original)
+        vars(module).clear()
+        vars(module).update(vars(module_from_spec(spec)))
+        return spec.loader.exec_module(module)
 
 
 def assign_stand_in(entry: Entry, module: ModuleType) -> None:
@@ -127,7 +149,7 @@ def _forget(module: ModuleType) -> None:
         del siblings[leaf]
 
 
-def _missing_operators(module_name: str, failure: Exception | None) -> Callable[[str], Any]:
+def missing_operators(module_name: str, failure: Exception | None) -> Callable[[str], Any]:
     """A module's `__getattr__`. Importing `mmcv.ops` asserts that every operator's name is there."""
     package = module_name.rpartition(".")[0] or module_name
     if failure is None:

@@ -14,6 +14,9 @@ EXTEND = "extend"
 AMEND = "amend"
 """The original must exist and is imported as usual. Then the stand-in's `__all__` is assigned to it."""
 
+FALLBACK = "fallback"
+"""The stand-in is the module only if there is no original, or if one that has the `marker_text` fails to import."""
+
 
 class Entry:
     """One foreign name. Of several entries for a name, the first that fits the original is taken.
@@ -68,8 +71,9 @@ ENTRIES = [
     Entry("MultiScaleDeformableAttention", "deform_attn_extension", "Deformable-DETR, DINO, Mask2Former, TrackFormer"),
     Entry("groundingdino._C", "deform_attn_extension", "GroundingDINO, Grounded-SAM-2", vendored=True),
     Entry("detrex._C", "deform_attn_extension", "detrex", EXTEND, vendored=True),
-    Entry("mmcv._ext", "mmcv_extension", "mmcv, MMDetection, BEVFormer", EXTEND),
+    Entry("mmcv._ext", "mmcv_extension", "mmcv, MMDetection, MMDetection3D, BEVFormer", EXTEND),
     Entry("mmcv.ops.multi_scale_deform_attn", "mmcv_function", "mmcv, MMDetection", AMEND),
+    Entry("mmcv.ops.diff_iou_rotated", "mmcv_polygons", "MMDetection3D", AMEND),
     Entry("torch_utils.ops.bias_act", "stylegan_bias_act", _STYLEGAN, vendored=True),
     Entry("torch_utils.ops.upfirdn2d", "stylegan_upfirdn2d", _STYLEGAN, vendored=True),
     Entry(
@@ -125,6 +129,24 @@ ENTRIES = [
     Entry("cumm", "cumm", "spconv's voxeliser", marker_text="from cumm import core_cc", part_of="spconv"),
     # Version 2 has another API, and is not listed.
     Entry("torchsparse", "torchsparse", "SPVCNN, NeuralRecon", relies_on=("version.py",)),
+    *(
+        Entry(f"pcdet.ops.{name}", stand_in, "OpenPCDet", EXTEND)
+        for name, stand_in in (
+            ("iou3d_nms.iou3d_nms_cuda", "pcdet_iou3d_nms"),
+            ("roiaware_pool3d.roiaware_pool3d_cuda", "pcdet_roiaware_pool3d"),
+            ("pointnet2.pointnet2_stack.pointnet2_stack_cuda", "pcdet_pointnet2_stack"),
+            ("pointnet2.pointnet2_batch.pointnet2_batch_cuda", "no_operators"),
+            ("roipoint_pool3d.roipoint_pool3d_cuda", "no_operators"),
+            ("bev_pool.bev_pool_ext", "no_operators"),
+            ("ingroup_inds.ingroup_inds_cuda", "no_operators"),
+        )
+    ),
+    Entry("pcdet.version", "pcdet_version", "OpenPCDet", FALLBACK),
+    Entry("pointnet2", "pointnet2_package", "Mask3D", FALLBACK),
+    Entry("pointnet2._ext", "pointnet2_extension", "Mask3D", EXTEND),
+    Entry("torch_scatter", "torch_scatter", "Mask3D, Pointcept", FALLBACK, marker_text="load_library"),
+    Entry("torch_cluster", "no_operators", "Pointcept", FALLBACK, marker_text="load_library"),
+    Entry("pointops", "no_operators", "Pointcept", FALLBACK),
     Entry("depthflowprojection_cuda", "depth_flow_projection_extension", "DAIN"),
     Entry("flowprojection_cuda", "flow_projection_extension", "DAIN"),
     Entry("filterinterpolation_cuda", "filter_interpolation_extension", "DAIN"),

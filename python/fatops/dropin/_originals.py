@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 
-from fatops.dropin._names import REPLACE, Entry
+from fatops.dropin._names import FALLBACK, REPLACE, Entry
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,6 +24,8 @@ def fits(entry: Entry, original: ModuleSpec | None) -> bool:
     """Whether the stand-in may take the place of `original`, the module that an import would otherwise find."""
     if not all(os.path.isfile(_beside(original, file)) for file in entry.marker_files):
         return False
+    if entry.how == FALLBACK and original is not None:
+        return bool(entry.marker_text) and entry.marker_text in _read(original.origin or "")
     if entry.how != REPLACE:
         return True
     file = str(original.origin) if original is not None and original.has_location else ""
@@ -79,7 +81,7 @@ def takes_other_arguments(original: ModuleType, stand_in: ModuleType) -> bool:
     import re
 
     for name, theirs in vars(original).items():
-        ours = vars(stand_in).get(name)
+        ours = vars(stand_in).get(name) if name in vars(stand_in).get("__all__", [name]) else None
         signature = re.match(r"\w+\((.*)\) -> ", theirs.__doc__ or "") if callable(theirs) else None
         if signature and callable(ours):
             try:

@@ -163,3 +163,9 @@ class RowLinks:
         return reduce_rows.FORWARD(
             features, channel_weights, self._weights, targets, *groups, outputs, scatter, reduction
         )
+
+
+def winning_rows(links: RowLinks, features: torch.Tensor) -> torch.Tensor:
+    """For single links, int32 [target rows, C]: the row that gives each value of `scatter(features, "max")`, or -1."""
+    operands = features, None, None, links._current_targets(), *links._current_groups()
+    return reduce_rows.WITH_RECORD(*operands, links.target_rows, True, "max")[1]

@@ -12,7 +12,7 @@ from fatops.doctor.judge.problem import Problem, cannot_run, remedy, steps
 from fatops.doctor.judge.pytorch_builds import install_pytorch
 from fatops.doctor.judge.toolkits import Preparation, buildable_arch_list, prepare_to_build
 from fatops.doctor.machine import Extension, Machine
-from fatops.dropin._names import AMEND, ENTRIES, REPLACE, Entry
+from fatops.dropin._names import AMEND, ENTRIES, FALLBACK, REPLACE, Entry
 
 # These tell that it was built for another PyTorch.
 _PYTORCHS_LIBRARY = re.compile(r"\b(lib(?:c10|torch(?=[_.])|caffe2|cu(?:dart|blas|sparse|dnn))[\w.]*): cannot open")
@@ -96,7 +96,7 @@ def _dropin_for(module: str) -> Entry | None:
     parts = module.split(".")
     names = [".".join(parts[:length]) for length in range(len(parts), 0, -1)]
     # The others answer only in some folders, or leave the original's extension to load.
-    certain = [entry for entry in ENTRIES if entry.how != AMEND and not entry.marker_files]
+    certain = [entry for entry in ENTRIES if entry.how not in (AMEND, FALLBACK) and not entry.marker_files]
     return next((entry for name in names for entry in certain if entry.matches(name)), None)
 
 

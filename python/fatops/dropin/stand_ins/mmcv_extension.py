@@ -1,16 +1,29 @@
-"""fatops in place of the deformable attention in `mmcv._ext`."""
+"""fatops in place of the deformable attention and the 3-D operators of `mmcv._ext`.
+
+An original that loads keeps the names outside `__all__`: those that are plain PyTorch here, and before mmcv 2, when
+their arguments had other meanings, the 3-D ones too.
+"""
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from torch import Tensor
 
 from fatops._for_dropins import expect_tensor
-from fatops.dropin.stand_ins import deform_attn_extension
+from fatops.dropin.stand_ins import deform_attn_extension, mmcv_geometry
 from fatops.dropin.stand_ins.deform_attn_extension import ms_deform_attn_forward
+from fatops.dropin.stand_ins.mmcv_focal_loss import (  # noqa: F401
+    sigmoid_focal_loss_backward,
+    sigmoid_focal_loss_forward,
+)
+from fatops.dropin.stand_ins.mmcv_geometry import *  # noqa: F403
+from fatops.dropin.stand_ins.mmcv_polygons import diff_iou_rotated_sort_vertices_forward  # noqa: F401
 
 __all__ = ["ms_deform_attn_backward", "ms_deform_attn_forward"]
+if getattr(sys.modules.get("mmcv"), "__version__", "").startswith("2."):
+    __all__ += mmcv_geometry.__all__
 
 
 def ms_deform_attn_backward(

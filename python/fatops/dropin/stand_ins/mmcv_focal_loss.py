@@ -1,0 +1,43 @@
+"""The sigmoid focal loss of `mmcv._ext`, for logits [N, C]. A target outside 0 .. C - 1 is the background."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from fatops._for_dropins import as_index, expect_floats, expect_tensor
+from fatops.dropin._buffers import expect_shape, fill
+
+
+def _terms(logits: Tensor, target: Tensor, weight: Tensor, alpha: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Where the target is, the logit of the right answer, and each element's factor."""
+    expect_floats("input", logits, 2, "[N, C]")
+    expect_shape("target", as_index("target", target), logits.shape[:1])
+    expect_tensor("weight", weight)
+    logits = logits.detach() if logits.dtype == torch.float64 else logits.detach().float()
+    is_target = target[:, None] == torch.arange(logits.shape[1], device=logits.device)
+    factors = torch.full_like(logits, 1 - alpha).masked_fill_(is_target, alpha)
+    if weight.numel():
+        if weight.ndim != 1 or len(weight) < logits.shape[1]:
+            raise ValueError(f"weight must be empty or have shape [{logits.shape[1]}], got {list(weight.shape)}")
+        # Both ends of the range name the added 1, for a background that has no weight of its own.
+        factors *= torch.cat([weight.detach(), weight.new_ones(1)])[target.long().clamp(-1, len(weight)), None]
+    return is_target, torch.where(is_target, logits, -logits), factors
+
+
+def sigmoid_focal_loss_forward(
+    input: Tensor, target: Tensor, weight: Tensor, output: Tensor, gamma: float, alpha: float
+) -> None:
+    _, right, factors = _terms(input, target, weight, alpha)
+    fill("output", output, -factors * torch.sigmoid(-right) ** gamma * logsigmoid(right))
+
+
+def sigmoid_focal_loss_backward(
+    input: Tensor, target: Tensor, weight: Tensor, grad_input: Tensor, gamma: float, alpha: float
+) -> None:
+    """Writes each element's derivative, which the caller multiplies by the loss's gradient."""
+    is_target, right, factors = _terms(input, target, weight, alpha)
+    miss = torch.sigmoid(-right)
+    slopes = factors * miss**gamma * (gamma * torch.sigmoid(right) * logsigmoid(right) - miss)
+    fill("grad_input", grad_input, torch.where(is_target, slopes, -slopes))

@@ -1,0 +1,1 @@
+"""The package that installing `pointnet2._ext` makes round it."""
