@@ -13,6 +13,12 @@ if(FATOPS_WARNINGS_AS_ERRORS)
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${FATOPS_HOST_FLAGS}>")
 
+# For the code that every call passes. GCC clears views and statuses with `rep stos`, which is slow to start: on an EPYC,
+# memset takes 0.45 of 6.2 microseconds off a small call from Python.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  set(FATOPS_CALL_PATH_FLAGS -mstringop-strategy=libcall)
+endif()
+
 # conda's compilers add an RPATH into their environment through a specs file. Shipped binaries are linked with a copy
 # of that file that lacks it.
 set(portable_link_options -static-libstdc++ -static-libgcc LINKER:--gc-sections LINKER:--as-needed)

@@ -17,6 +17,7 @@ find_package(Threads REQUIRED)
 target_include_directories(fatops PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(fatops PRIVATE fatops_internal Threads::Threads ${CMAKE_DL_LIBS})
 set_source_files_properties(api/report.cpp PROPERTIES COMPILE_DEFINITIONS FATOPS_VERSION="${PROJECT_VERSION}")
+target_compile_options(fatops PRIVATE ${FATOPS_CALL_PATH_FLAGS})
 fatops_link_portably(fatops ${PROJECT_SOURCE_DIR}/cmake/libfatops.map)
 # Worker threads outlive every call, so the library must stay mapped.
 target_link_options(fatops PRIVATE LINKER:-z,nodelete)

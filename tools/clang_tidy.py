@@ -15,6 +15,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 # *_cpu.cpp is compiled once for each instruction set. One pass sees nearly all of its code.
 SKIPPED_DEFINITIONS = {"-DFATOPS_ISA=baseline", "-DFATOPS_ISA=avx512"}
+SKIPPED_FLAGS = {"-Werror", "-mstringop-strategy=libcall"}
 FINDING_START = re.compile(r"^(?=(?:\S+:\d+:\d+: )?(?:warning|error): )", re.MULTILINE)
 
 
@@ -35,7 +36,7 @@ def read_flags(build: Path) -> dict[Path, list[str]]:
         if source.suffix == ".cu":
             flags[source] = cuda_flags(words)
         elif source not in flags or SKIPPED_DEFINITIONS.isdisjoint(words):
-            flags[source] = [word for word in words[1 : words.index("-o")] if word != "-Werror"]
+            flags[source] = [word for word in words[1 : words.index("-o")] if word not in SKIPPED_FLAGS]
     # A build with CUDA leaves out the file that stands in for it.
     core = ROOT / "ops" / "core"
     flags.setdefault(core / "no_gpu.cpp", flags[core / "memory.cpp"])

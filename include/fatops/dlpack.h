@@ -1,6 +1,7 @@
 // DLPack tensors as views.
 #pragma once
 
+#include <algorithm>
 #include <iterator>
 #include <stdexcept>
 #include <string>
@@ -29,22 +30,30 @@ View from_dlpack(const DLTensor& tensor) {
   if (tensor.ndim > kMaxRank) {
     throw std::invalid_argument("must have at most 8 axes, got " + std::to_string(tensor.ndim));
   }
-  const Device device = place == kCuda || place == kManaged ? Device::cuda(tensor.device.device_id) : Device::cpu();
-  for (const Known& known : kKnown) {
-    if (tensor.dtype.code != known.code || tensor.dtype.bits != 8 * size_of(known.dtype)) continue;
-    if (tensor.dtype.lanes != 1) break;
-    View view = dense_view(static_cast<const char*>(tensor.data) + tensor.byte_offset, known.dtype, device,
-                           tensor.shape, tensor.ndim);
-    for (int axis = 0; tensor.strides != nullptr && axis < view.rank; ++axis) view.strides[axis] = tensor.strides[axis];
-    return view;
+  const Known* known = std::find_if(std::begin(kKnown), std::end(kKnown), [&](const Known& each) {
+    return tensor.dtype.code == each.code && tensor.dtype.bits == 8 * size_of(each.dtype);
+  });
+  if (known == std::end(kKnown) || tensor.dtype.lanes != 1) {
+    constexpr const char* kKinds[] = {"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
+    const std::string bits = std::to_string(tensor.dtype.bits);
+    const bool has_name = tensor.dtype.code < std::size(kKinds) && tensor.dtype.lanes == 1;
+    throw std::invalid_argument("must be float16, bfloat16, float32, float64, int32, int64 or uint8, got " +
+                                (has_name ? kKinds[tensor.dtype.code] + bits
+                                          : "DLPack type " + std::to_string(tensor.dtype.code) + " of " +
+                                                std::to_string(tensor.dtype.lanes) + " x " + bits + " bits"));
   }
-  constexpr const char* kKinds[] = {"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
-  const std::string bits = std::to_string(tensor.dtype.bits);
-  const bool has_name = tensor.dtype.code < std::size(kKinds) && tensor.dtype.lanes == 1;
-  throw std::invalid_argument("must be float16, bfloat16, float32, float64, int32, int64 or uint8, got " +
-                              (has_name ? kKinds[tensor.dtype.code] + bits
-                                        : "DLPack type " + std::to_string(tensor.dtype.code) + " of " +
-                                              std::to_string(tensor.dtype.lanes) + " x " + bits + " bits"));
+  View view;
+  view.data = static_cast<char*>(tensor.data) + tensor.byte_offset;
+  view.dtype = known->dtype;
+  view.device = place == kCuda || place == kManaged ? Device::cuda(tensor.device.device_id) : Device::cpu();
+  view.rank = tensor.ndim;
+  for (int axis = view.rank - 1; axis >= 0; --axis) {
+    view.sizes[axis] = tensor.shape[axis];
+    view.strides[axis] = tensor.strides != nullptr ? tensor.strides[axis]
+                         : axis == view.rank - 1   ? 1
+                                                   : view.strides[axis + 1] * view.sizes[axis + 1];
+  }
+  return view;
 }
 
 }  // namespace fatops

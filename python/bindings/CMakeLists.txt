@@ -36,6 +36,7 @@ configure_file(${FATOPS_DLPACK_INCLUDE_DIR}/dlpack/dlpack.h include/dlpack/dlpac
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 pybind11_add_module(_native MODULE NO_EXTRAS ${sources})
 target_link_libraries(_native PRIVATE fatops)
+target_compile_options(_native PRIVATE ${FATOPS_CALL_PATH_FLAGS})
 target_include_directories(_native SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/include)
 # An old Python.h includes crypt.h, which conda keeps in the environment and not in its compilers' sysroot.
 if(Python_VERSION VERSION_LESS 3.9)

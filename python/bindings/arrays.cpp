@@ -103,12 +103,13 @@ fatops_view Arrays::view_of(py::handle array, const char* name) const {
   if (PyObject_TypeCheck(array.ptr(), reinterpret_cast<PyTypeObject*>(array_type_.ptr())) == 0) {
     throw UnusualArgument(std::string(name) + " must be an array like the first, got " + Py_TYPE(array.ptr())->tp_name);
   }
-  View view;
-  try {
-    view = described(exchange_, describe_, array);
-  } catch (const std::invalid_argument& error) {
-    throw py::value_error(std::string(name) + " " + error.what());
-  }
+  const View view = [&] {
+    try {
+      return described(exchange_, describe_, array);
+    } catch (const std::invalid_argument& error) {
+      throw py::value_error(std::string(name) + " " + error.what());
+    }
+  }();
   if (!view.present() || (view.data == nullptr && view.count() > 0)) {
     throw UnusualArgument(std::string(name) + " must be a dense array in the memory of the CPU or a CUDA device, got " +
                           backend_.attr("summary")(array).cast<std::string>());

@@ -1,5 +1,6 @@
 // Runs any operator from its description: reads the arguments, allocates the results, and calls the C API.
 #include <cmath>
+#include <memory_resource>
 #include <string>
 #include <vector>
 
@@ -17,7 +18,7 @@ constexpr size_t kMostArguments = 12;  // Of each kind.
 class Attributes {
  public:
   Attributes(const fatops_operator& op, PyObject* const* given, size_t count, const Arrays& arrays) {
-    numbers_.reserve(32);
+    numbers_.reserve(std::size(usual_room_));
     size_t ends[kMostArguments] = {};
     for (size_t index = 0; index < op.attribute_count; ++index) {
       const fatops_attribute& attribute = op.attributes[index];
@@ -86,8 +87,10 @@ class Attributes {
     return PyErr_Occurred() == nullptr;
   }
 
-  std::vector<Number> numbers_;
-  fatops_value values_[kMostArguments] = {};
+  Number usual_room_[32];
+  std::pmr::monotonic_buffer_resource memory_{usual_room_, sizeof(usual_room_)};
+  std::pmr::vector<Number> numbers_{&memory_};
+  fatops_value values_[kMostArguments];
 };
 
 // `given` holds the inputs, then the attributes, then for each output whether it is wanted. None takes the default.

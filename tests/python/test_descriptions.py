@@ -62,7 +62,8 @@ def test_the_two_shape_rules_agree(name, dtype, layout):
 @pytest.mark.parametrize("name", REGISTERED)
 def test_opcheck(device, name):
     op = DEFINITIONS[name]
-    arguments = list(calls_of(name, device)[-1])
+    # A call that wanted no gradient may have left out what only the gradient needs.
+    arguments = list(max(reversed(calls_of(name, device)), key=lambda call: sum(map(torch.is_tensor, call))))
     if not isinstance(op.backward, str):
         for position, tensor in enumerate(arguments[: op.differentiable]):
             arguments[position] = None if tensor is None else tensor.clone().requires_grad_()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Sequence
 
 import numpy as np
@@ -15,6 +16,7 @@ from fatops._backends.tracing import is_compiling, is_jit_tracing, raw_stream
 _C: Any = torch._C
 _EXCHANGE_API = getattr(Tensor, "__dlpack_c_exchange_api__", None)
 _is_any_autocast_enabled = getattr(_C, "_is_any_autocast_enabled", lambda: True)
+_gpu_count = functools.lru_cache(maxsize=None)(torch.cuda.device_count)
 # The allocators of Inductor's generated code skip the dispatcher, and take a third of the time of `new_empty`.
 _INDUCTOR = getattr(getattr(_C, "_dynamo", None), "guards", None)
 _empty_on_cpu = getattr(_INDUCTOR, "_empty_strided_cpu", None)
@@ -30,7 +32,7 @@ class TorchBackend(Backend):
     def resources(self, like: Tensor, device: int) -> tuple[Allocator, int, int, bool]:
         if device < 0:
             return _empty_on_cpu or _allocator_beside(like), 0, torch.get_num_threads(), False
-        allocator = _empty_on_current_gpu if device == _C._cuda_getDevice() else None
+        allocator = _empty_on_current_gpu if _gpu_count() == 1 or device == _C._cuda_getDevice() else None
         return allocator or _allocator_beside(like), raw_stream(device), 0, _C._get_deterministic_algorithms()
 
     def allows_tf32(self) -> bool:

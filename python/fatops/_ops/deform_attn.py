@@ -66,6 +66,8 @@ def ms_deform_attn_fused(
 
 def _tables(value: Array, shapes: Any, starts: Any, points: Any) -> tuple[Any, ...]:
     """The shapes and the starts if they are arrays of `value`'s library, and then all three as flat lists."""
+    if type(shapes) is type(starts) is type(value) and points is None:
+        return shapes, starts, None, None, None
     shapes_list = starts_list = None
     if not _is_like(shapes, value):
         levels = _items("spatial_shapes", shapes)
