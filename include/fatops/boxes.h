@@ -22,6 +22,7 @@ enum class OverlapMeasure : int32_t {
   area,  ///< I.
 };
 
+/// What `box_overlap` measures, and between which boxes.
 struct BoxOverlapParams {
   OverlapMeasure measure = OverlapMeasure::iou;
   bool paired = false;  ///< Each row of `a` meets only the same row of `b`.
@@ -32,6 +33,7 @@ struct BoxOverlapParams {
 FATOPS_API Status box_overlap(const View& a, const View& b, const BoxOverlapParams& params, const View& output,
                               const Context& context);
 
+/// When `nms` takes one box to suppress another.
 struct NmsParams {
   float threshold = 0.5F;     ///< At least 0.
   bool ignore_angle = false;  ///< Takes every angle as 0.
