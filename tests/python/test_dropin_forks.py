@@ -90,6 +90,27 @@ def test_a_users_own_package_is_never_replaced(install, name):
     assert importlib.import_module(name).WHO == importlib.import_module(f"{name}.fused_act").WHO == "mine"
 
 
+@pytest.mark.parametrize("name", [entry.name for entry in _names.ENTRIES if entry.placeholder])
+@pytest.mark.parametrize(
+    ("source", "found"),
+    [
+        ("try:\n  from NAME import (\n  knn)\n  found = True\nexcept (OSError, ImportError):\n  found = False", False),
+        ("def f():\n  try:\n    import NAME\n  except:\n    return False\nfound = f()", False),
+        ("import contextlib\nfound = False\nwith contextlib.suppress(ImportError):\n  import NAME as found", False),
+        ("import importlib.util\nfound = importlib.util.find_spec('NAME') is not None", False),
+        ("try:\n  import absent\nexcept ImportError:\n  import NAME\nfound = NAME.__fatops__", True),
+        ("try:\n  import NAME\nexcept ImportError:\n  raise SystemExit\nfound = NAME.__fatops__", True),
+        ("try:\n  import NAME\nexcept KeyboardInterrupt:\n  pass\nfound = NAME.__fatops__", True),
+    ],
+)
+def test_a_module_with_no_operators_does_not_hide_a_programs_fallback(install, name, source, found):
+    if importlib.util.find_spec(name):
+        pytest.skip(f"{name} is installed")
+    install({"program.py": source.replace("NAME", name)})
+    dropin.enable()
+    assert importlib.import_module("program").found is found
+
+
 def test_a_module_that_only_has_effects_is_run(install, capsys):
     install({"MinkowskiOps.py": "print('mine')"})
     dropin.enable()

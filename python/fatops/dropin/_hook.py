@@ -90,7 +90,9 @@ class Finder:
         fitting = (
             entry
             for entry in self.choices.candidates(name, ENTRIES)
-            if fits(entry, original) and (not entry.part_of or self._replaces(entry.part_of))
+            if fits(entry, original)
+            and (not entry.part_of or self._replaces(entry.part_of))
+            and not (entry.placeholder and _import_is_optional())
         )
         return self.choices.alias(name, ENTRIES) or next(fitting, None)
 
@@ -112,6 +114,12 @@ def _find_original(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
             if spec is not None:
                 return spec
     return None
+
+
+def _import_is_optional() -> bool:
+    from fatops.dropin._importers import import_is_optional
+
+    return import_is_optional()
 
 
 def _amended(original: ModuleSpec | None, amend: Callable[[ModuleType], None]) -> ModuleSpec | None:

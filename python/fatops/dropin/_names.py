@@ -33,6 +33,7 @@ class Entry:
         marker_text: Identifies an original that has too many versions to list, by something that they all contain.
         relies_on: Python files that the original calls, written like `marker_files`. They must be listed too.
         part_of: Answers only where this top-level package is replaced.
+        placeholder: The stand-in only lets a program import. One that has a fallback is left to take that instead.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class Entry:
         marker_text: str = "",
         relies_on: tuple[str, ...] = (),
         part_of: str = "",
+        placeholder: bool = False,
     ) -> None:
         self.name = name
         self.stand_in = stand_in
@@ -56,6 +58,7 @@ class Entry:
         self.marker_text = marker_text
         self.relies_on = relies_on
         self.part_of = part_of
+        self.placeholder = placeholder
 
     def matches(self, name: str) -> bool:
         return name == self.name or (self.vendored and name.endswith("." + self.name))
@@ -145,8 +148,8 @@ ENTRIES = [
     Entry("pointnet2", "pointnet2_package", "Mask3D", FALLBACK),
     Entry("pointnet2._ext", "pointnet2_extension", "Mask3D", EXTEND),
     Entry("torch_scatter", "torch_scatter", "Mask3D, Pointcept", FALLBACK, marker_text="load_library"),
-    Entry("torch_cluster", "no_operators", "Pointcept", FALLBACK, marker_text="load_library"),
-    Entry("pointops", "no_operators", "Pointcept", FALLBACK),
+    Entry("torch_cluster", "no_operators", "Pointcept", FALLBACK, marker_text="load_library", placeholder=True),
+    Entry("pointops", "no_operators", "Pointcept", FALLBACK, placeholder=True),
     Entry("depthflowprojection_cuda", "depth_flow_projection_extension", "DAIN"),
     Entry("flowprojection_cuda", "flow_projection_extension", "DAIN"),
     Entry("filterinterpolation_cuda", "filter_interpolation_extension", "DAIN"),
