@@ -8,6 +8,7 @@ from typing import Any, Sequence
 
 import numpy as np
 
+from fatops import _native
 from fatops._arguments import Array
 from fatops._backends.base import DTYPE_NAMES, Allocator, Backend
 from fatops._backends.description import Definition
@@ -92,8 +93,20 @@ NUMPY = NumpyBackend()
 _cupy_backend = functools.lru_cache(maxsize=None)(CupyBackend)
 
 
-def ndarray_backend(array: Any) -> Backend | None:
+def ndarray_backend(name: str, array: Any) -> Backend:
+    """The back end of an array that is not a tensor."""
     if isinstance(array, np.ndarray):
         return NUMPY
     cupy = sys.modules.get("cupy")
-    return _cupy_backend(cupy) if cupy is not None and isinstance(array, cupy.ndarray) else None
+    if cupy is None or not isinstance(array, cupy.ndarray):
+        raise TypeError(f"{name} must be a NumPy, CuPy or PyTorch array, got {type(array).__name__}")
+    return _cupy_backend(cupy)
+
+
+def run_on_ndarrays(op: Definition, arguments: tuple[Any, ...]) -> Any:
+    backend = ndarray_backend(op.inputs[0].name, arguments[0])
+    try:
+        return backend.run(op, arguments)
+    except _native.UnusualArgument:
+        pass
+    return backend.run(op, backend.checked(op, arguments))

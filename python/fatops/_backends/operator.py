@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from fatops import _native
 from fatops._backends.base import Backend
 from fatops._backends.description import Definition
-from fatops._backends.ndarrays import ndarray_backend
+from fatops._backends.ndarrays import ndarray_backend, run_on_ndarrays
 
 # A tensor is known by an attribute, not through sys.modules: torch.compile would walk that while its own imports change
 # it. And PyTorch's back end is loaded by an import statement, the one lazy way that torch.compile can follow.
@@ -19,10 +18,7 @@ def backend_of(name: str, array: Any) -> Backend:
 
         if isinstance(array, TORCH.array_type):
             return TORCH
-    backend = ndarray_backend(array)
-    if backend is None:
-        raise TypeError(f"{name} must be a NumPy, CuPy or PyTorch array, got {type(array).__name__}")
-    return backend
+    return ndarray_backend(name, array)
 
 
 class Operator(Definition):
@@ -32,15 +28,7 @@ class Operator(Definition):
             from fatops._backends.pytorch import call
 
             return call(self, *arguments)
-        return self.run_on_ndarrays(arguments)
-
-    def run_on_ndarrays(self, arguments: tuple[Any, ...]) -> Any:
-        backend = backend_of(self.inputs[0].name, arguments[0])
-        try:
-            return backend.run(self, arguments)
-        except _native.UnusualArgument:
-            pass
-        return backend.run(self, backend.checked(self, arguments))
+        return run_on_ndarrays(self, arguments)
 
     def with_saved_output(self, name: str) -> Operator:
         """The operator `name`, which is this one with a second output that the gradient needs.

@@ -20,7 +20,7 @@ from torch import is_grad_enabled
 from fatops import _native
 from fatops._backends import tracing
 from fatops._backends.description import DEFINITIONS, Definition
-from fatops._backends.operator import Operator
+from fatops._backends.ndarrays import run_on_ndarrays
 from fatops._backends.schema import empty_results, schema_of
 from fatops._backends.tensors import SHAPES, TORCH
 from fatops._backends.tracing import PLAIN_TYPES, is_compiling, route
@@ -29,10 +29,10 @@ _CAN_REGISTER = hasattr(torch.library, "register_fake")
 _NO_GRADIENTS = (None,) * 24  # Autograd ignores those beyond the arguments.
 
 
-def _caller(otherwise: Callable[[Operator, tuple[Any, ...]], Any]) -> Callable[..., Any]:
+def _caller(otherwise: Callable[[Definition, tuple[Any, ...]], Any]) -> Callable[..., Any]:
     """A function that takes the first route if it can, and leaves any other call to `otherwise`."""
 
-    def call(op: Operator, *arguments: Any) -> Any:
+    def call(op: Definition, *arguments: Any) -> Any:
         records = None if is_compiling() else route(op.floating, op.differentiable, arguments)
         if records is not None:
             try:
@@ -44,9 +44,9 @@ def _caller(otherwise: Callable[[Operator, tuple[Any, ...]], Any]) -> Callable[.
     return call
 
 
-def _call_watched(op: Operator, arguments: tuple[Any, ...]) -> Any:
+def _call_watched(op: Definition, arguments: tuple[Any, ...]) -> Any:
     if not isinstance(arguments[0], torch.Tensor):
-        return op.run_on_ndarrays(arguments)
+        return run_on_ndarrays(op, arguments)
     arguments = TORCH.checked(op, arguments)
     if op.overload is not None and is_compiling():
         return op.overload(*arguments)
@@ -148,11 +148,11 @@ def _register(library: Any, op: Definition) -> None:
         library.impl(op.name, functools.partial(_compose, op), "FuncTorchBatchedDecomposition")
 
 
+call = _caller(_call_watched)
 _LIBRARY = torch.library.Library("fatops", "DEF") if _CAN_REGISTER else None
 for _op in DEFINITIONS.values():
+    # An operator's own `__call__` would import this module again on every call.
+    type(_op).__call__ = call  # type: ignore[method-assign]
     _op.apply = _function(_op, TORCH.run)
     if _LIBRARY is not None and _op.shapes is not None:
         _register(_LIBRARY, _op)
-
-call = _caller(_call_watched)
-Operator.__call__ = call  # type: ignore[method-assign]  # Its own would import this module again on every call.
