@@ -8,9 +8,10 @@ from torch import Tensor
 
 from fatops._arguments import as_float, as_int, as_ints, expect_rank
 from fatops._backends.description import DEFINITIONS
-from fatops._backends.pytorch import TORCH, checked_in_full
+from fatops._backends.onnx_export import export_into
+from fatops._backends.pytorch import TORCH, call, checked_in_full
 from fatops._backends.tensor_checks import expect_floats, expect_tensor
-from fatops._backends.tracing import is_compiling, is_tracing, is_transforming
+from fatops._backends.tracing import is_compiling, is_exporting_onnx, is_tracing, is_transforming
 from fatops._cached.with_torch import CachedTensors, is_differentiated
 from fatops._coordinates import MAX_CORNER_AXES
 from fatops._offsets import Displacements
@@ -122,6 +123,12 @@ def checked_arguments(operator: str, *arguments: Any) -> tuple[Any, ...]:
 def run_into(operator: str, arguments: tuple[Any, ...], *outputs: Tensor | None, resize: bool = False) -> None:
     """Runs a described operator into the caller's tensors, with no autograd history. None leaves an output out."""
     op = DEFINITIONS[operator]
+    if is_exporting_onnx():
+        results = call(op, *arguments)
+        for output, result in zip(outputs, results if len(op.outputs) > 1 else [results]):
+            if output is not None:
+                export_into(output, result.detach(), resize)
+        return
     given = [item.resolve_neg() if isinstance(item, Tensor) else item for item in TORCH.checked(op, arguments)]
     for operand, output in zip(op.outputs, outputs):
         TORCH.expect_array(operand.name, output, operand.is_optional)

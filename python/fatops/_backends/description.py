@@ -80,7 +80,7 @@ class Definition:
         differentiable: int | None = None,
         composed: Callable[..., Any] | None = None,
     ) -> None:
-        self.index, _, inputs, attributes, outputs = _DESCRIPTIONS[name]
+        self.index, self.family, inputs, attributes, outputs = _DESCRIPTIONS[name]
         self.name, self.shapes, self.record, self.composed = name, shapes, record, composed
         self.backward = backward or f"fatops::{name} has no gradient"
         self.inputs = tuple(Operand(*fields) for fields in inputs)

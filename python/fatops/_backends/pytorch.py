@@ -4,6 +4,7 @@
 |------------------------------------------------------------|------------------------------------------|
 | plain tensors, and nothing watching                        | the kernels, in a Function if it records |
 | torch.func, forward mode, or a gradient that no kernel has | the operator's composed form             |
+| torch.onnx.export                                          | the composed form, or one ONNX node      |
 | a compiler, a tracer, a mode, or any unusual argument      | the registered operator                  |
 
 The dispatcher takes longer than many kernels, which is why plain tensors avoid it.
@@ -21,6 +22,7 @@ from fatops import _native
 from fatops._backends import tracing
 from fatops._backends.description import DEFINITIONS, Definition
 from fatops._backends.ndarrays import run_on_ndarrays
+from fatops._backends.onnx_export import export_call
 from fatops._backends.schema import empty_results, schema_of
 from fatops._backends.tensors import SHAPES, TORCH
 from fatops._backends.tracing import PLAIN_TYPES, is_compiling, route
@@ -47,6 +49,8 @@ def _caller(otherwise: Callable[[Definition, tuple[Any, ...]], Any]) -> Callable
 def _call_watched(op: Definition, arguments: tuple[Any, ...]) -> Any:
     if not isinstance(arguments[0], torch.Tensor):
         return run_on_ndarrays(op, arguments)
+    if tracing.is_exporting_onnx():
+        return export_call(op, arguments, _compose)
     arguments = TORCH.checked(op, arguments)
     if op.overload is not None and is_compiling():
         return op.overload(*arguments)
@@ -125,6 +129,8 @@ def _run_below_autograd(op: Definition, arguments: tuple[Any, ...]) -> Any:
 
 def _differentiate(op: Definition, arguments: tuple[Any, ...]) -> Any:
     """What the registered operator does at the dispatcher's autograd key, when the first route is closed."""
+    if tracing.is_exporting_onnx():
+        return export_call(op, arguments, _compose)
     arguments = TORCH.checked(op, arguments)
     if all(output.kind == "indices" for output in op.outputs):
         return _run_below_autograd(op, arguments)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import sys
+import traceback
 from typing import Any, Iterator
 
 import torch
@@ -44,6 +46,17 @@ route = _native.make_router(
 def is_recording_graph() -> bool:
     """Whether a compiler or a tracer would miss work that does not go through PyTorch's dispatcher."""
     return is_compiling() or _dispatch_modes() > 0 or is_jit_tracing()
+
+
+def is_exporting_onnx() -> bool:
+    """Whether `torch.onnx.export` is recording this call. After Dynamo, it records Dynamo's graph."""
+    if is_compiling() or not is_recording_graph() or "torch.onnx" not in sys.modules:
+        return False
+    if not is_jit_tracing():
+        return torch.onnx.is_in_onnx_export()
+    # That flag is not set for tools that call the TorchScript exporter's steps themselves.
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(name.startswith("torch.onnx.") for name in callers)
 
 
 def is_tracing() -> bool:

@@ -121,21 +121,24 @@ def attention_gradients(grad_output: Array, value: Array, shapes: Any, starts: A
     return BACKWARD(grad_output, value, *samples, *_tables(value, shapes, starts, None))
 
 
-class _Points:
-    """For each of a head's T points: its `level`, and that level's `size` (width, height), `start` and `count`."""
+class Points:
+    """The levels' `shapes`, `starts` and `counts` of points.
+
+    For each of a head's T points, it has the `level`, and that level's `size` (width, height), `start` and `count`.
+    """
 
     def __init__(self, value: Array, locations: Array, shapes: Any, starts: Any, *lists: Any, cover: bool) -> None:
         import torch
 
         shapes_list, starts_list, points_per_level = lists
         shapes = torch.tensor(shapes_list).view(-1, 2) if shapes is None else shapes
-        shapes = shapes.to(value.device, torch.int64)
+        self.shapes = shapes = shapes.to(value.device, torch.int64)
         areas = shapes[:, 0] * shapes[:, 1]
         cover = cover or (starts is None and starts_list is None)
         if starts is None:
             starts = areas.cumsum(0) - areas if starts_list is None else torch.tensor(starts_list)
-        starts = starts.to(shapes)
-        counts = points_per_level or [locations.shape[4]] * shapes.shape[0]
+        self.starts = starts = starts.to(value.device, torch.int64)
+        self.counts = counts = points_per_level or [int(locations.shape[4])] * int(shapes.shape[0])
         self.level = [level for level, count in enumerate(counts) for _ in range(count)]
         self.size, self.start = shapes.flip(1)[self.level], starts[self.level]
         self.count = shapes.new_tensor([counts[level] for level in self.level])
@@ -145,49 +148,65 @@ class _Points:
             self.fit = self.fit & (areas.sum() == value.shape[1])
 
 
-def _sample(value: Array, locations: Array, weights: Array, points: _Points, discrete: bool) -> Array:
-    """One masked gather for each corner. `locations` is [N, Q, M, T, 2], and `weights` [N, Q, M, T]."""
-    import torch
-
-    batch, pixels, heads, channels = value.shape
-    planes = torch.cat([widened(value), widened(value).new_zeros(batch, 1, heads, channels)], 1).transpose(1, 2)
-    size = points.size
-    place = locations * size + (0.5 if discrete else -0.5)
-    is_near = place.isfinite() if discrete else (place > -1) & (place < size)
-    is_near = is_near.all(-1, keepdim=True)
-    place, weights = place.masked_fill(~is_near, 0), weights.masked_fill(~is_near[..., 0], 0)
-    corner = torch.minimum(place.detach().clamp(min=0).trunc(), size - 1) if discrete else place.detach().floor()
-    total: Any = 0
-    for step in [[0, 0]] if discrete else [[0, 0], [1, 0], [0, 1], [1, 1]]:
-        pixel = corner.long() + size.new_tensor(step)
-        is_inside = (is_near & (pixel >= 0) & (pixel < size)).all(-1)
-        index = (points.start + pixel[..., 1] * size[:, 0] + pixel[..., 0]).clamp(0, pixels)
-        index = index.masked_fill(~is_inside, pixels).transpose(1, 2)
-        taken = planes.gather(2, index.flatten(2)[..., None].expand(-1, -1, -1, channels))
-        share = weights
-        for axis, is_next in enumerate([] if discrete else step):
-            share = share * ((place - corner)[..., axis] if is_next else 1 - (place - corner)[..., axis])
-        total = total + (taken.reshape(*index.shape, channels) * share.transpose(1, 2)[..., None]).sum(3)
-    return total.transpose(1, 2).flatten(2).masked_fill(~points.fit, float("nan")).to(value.dtype)
-
-
-def _composed(value: Array, locations: Array, weights: Array, *others: Any) -> Array:
+def plain_samples(value: Array, locations: Array, weights: Array, *others: Any) -> tuple[Array, Array, Points, bool]:
+    """From the arguments of `FORWARD`: locations [N, Q, M, T, 2], weights [N, Q, M, T], the points, and `discrete`."""
     *tables, discrete = others
-    points, dtype = _Points(value, locations, *tables, cover=False), widened(value).dtype
-    return _sample(value, locations.flatten(3, -2).to(dtype), weights.flatten(3).to(dtype), points, discrete)
+    points, dtype = Points(value, locations, *tables, cover=False), widened(value).dtype
+    return locations.flatten(3, -2).to(dtype), weights.flatten(3).to(dtype), points, discrete
 
 
-def _composed_fused(value: Array, offsets: Array, logits: Array, reference_points: Array, *others: Any) -> Array:
-    *tables, discrete, box_scale, cover = others
-    points, dtype = _Points(value, offsets, *tables, cover=cover), widened(value).dtype
+def fused_samples(value: Array, offsets: Array, logits: Array, *others: Any) -> tuple[Array, Array, Points, bool]:
+    """As `plain_samples`, from the arguments of `FUSED`."""
+    reference_points, *tables, discrete, box_scale, cover = others
+    points, dtype = Points(value, offsets, *tables, cover=cover), widened(value).dtype
     offsets = offsets.flatten(3, -2).to(dtype)
     level = points.level if reference_points.shape[2] > 1 else [0] * len(points.level)
-    reference = reference_points.to(dtype)[:, :, None, level]
+    reference = reference_points.to(dtype)[:, :, level][:, :, None]
     if reference.shape[-1] == 2:
         locations = reference + offsets / points.size
     else:
         locations = reference[..., :2] + offsets * reference[..., 2:] * (box_scale / points.count[:, None].to(dtype))
-    return _sample(value, locations, logits.flatten(3).to(dtype).softmax(-1), points, discrete)
+    return locations, logits.flatten(3).to(dtype).softmax(-1), points, discrete
+
+
+def _sample(value: Array, locations: Array, weights: Array, points: Points, discrete: bool) -> Array:
+    """One masked gather of whole rows for each corner. A corner outside its map takes an added pixel of zeros."""
+    import torch
+
+    batch, pixels, heads, channels = value.shape
+    rows = torch.cat([widened(value), widened(value).new_zeros(batch, 1, heads, channels)], 1).flatten(0, 2)
+    image = torch.arange(batch, device=value.device)[:, None, None, None]
+    first_row = image * ((pixels + 1) * heads) + torch.arange(heads, device=value.device)[:, None]
+    size = points.size
+    place = locations * size + (0.5 if discrete else -0.5)
+    is_near = place.isfinite() if discrete else (place > -1) & (place < size)
+    is_near = is_near[..., 0] & is_near[..., 1]
+    place, weights = place.masked_fill(~is_near[..., None], 0), weights.masked_fill(~is_near, 0)
+    corner = (
+        torch.minimum(place.detach().clamp(min=0), size.to(place.dtype) - 1) if discrete else place.detach()
+    ).floor()
+    left, top = corner[..., 0].long(), corner[..., 1].long()
+    right_share, lower_share = (place - corner)[..., 0], (place - corner)[..., 1]
+    total: Any = 0
+    for right, down in [(0, 0)] if discrete else [(0, 0), (1, 0), (0, 1), (1, 1)]:
+        column, row = left + right, top + down
+        index = points.start + row * size[:, 0] + column
+        is_inside = is_near & points.fit & (column >= 0) & (column < size[:, 0]) & (row >= 0) & (row < size[:, 1])
+        index = first_row + index.masked_fill(~is_inside, pixels) * heads
+        share = weights
+        if not discrete:
+            share = share * (right_share if right else 1 - right_share) * (lower_share if down else 1 - lower_share)
+        taken = rows.index_select(0, index.flatten()).view(*index.shape, channels)
+        total = total + (taken * share[..., None]).sum(3)
+    return total.flatten(2).masked_fill(~points.fit, float("nan")).to(value.dtype)
+
+
+def _composed(value: Array, *others: Any) -> Array:
+    return _sample(value, *plain_samples(value, *others))
+
+
+def _composed_fused(value: Array, *others: Any) -> Array:
+    return _sample(value, *fused_samples(value, *others))
 
 
 _FIRST_ORDER = "fatops.ms_deform_attn has no second derivative"

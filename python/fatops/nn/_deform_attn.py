@@ -35,7 +35,7 @@ class MSDeformAttnFunction:
 def ms_deform_attn_core_pytorch(
     value: Tensor, value_spatial_shapes: Any, sampling_locations: Tensor, attention_weights: Tensor
 ) -> Tensor:
-    """The operator in plain PyTorch, to compare with or to export. It runs no fatops kernel."""
+    """The operator in plain PyTorch, to compare with. It runs no fatops kernel."""
     expect_floats("value", value, 4, "[N, S, M, D]")
     expect_floats("sampling_locations", sampling_locations, 6, "[N, Q, M, L, P, 2]")
     expect_floats("attention_weights", attention_weights, 5, "[N, Q, M, L, P]")

@@ -45,18 +45,19 @@ def flow_projection(
 def _mean_of_nearest(output: Tensor, count: Tensor) -> Tensor:
     values = torch.cat([output, (count > 0).to(output.dtype)], dim=1)
     sums = torch.zeros_like(values)
-    for axis, flipped in itertools.product((2, 3), ([], [2, 3])):
-        places = torch.arange(count.shape[axis], device=count.device).view([-1] + [1] * (3 - axis))
-        latest = places.expand_as(count).masked_fill(count.flip(flipped) == 0, -1).cummax(axis).values
-        before = latest.roll(1, axis).masked_fill(places == 0, -1).expand_as(values)
-        sums = sums + values.flip(flipped).gather(axis, before.clamp(min=0)).masked_fill(before < 0, 0).flip(flipped)
+    is_hit = (count != 0).long()
+    for axis, margin in ((2, [0, 0, 1, 1]), (3, [1, 1])):
+        # Slot k holds a line's k-th hit, from 1. The pixels between hits add only zeros.
+        ranks = is_hit.cumsum(axis).expand_as(values)
+        hits = functional.pad(torch.zeros_like(values), margin).scatter_add(axis, ranks, values)
+        sums = sums + hits.gather(axis, ranks - is_hit) + hits.gather(axis, ranks + 1)
     return sums[:, :2] / sums[:, 2:].clamp(min=1)
 
 
 def filter_interpolation(image: Tensor, flow: Tensor, filter: Tensor) -> Tensor:
     """One `gather` for each tap."""
     height, width = image.shape[2:]
-    size = round(filter.shape[1] ** 0.5)
+    size = round(int(filter.shape[1]) ** 0.5)
     half = size // 2
     inside, x, y = _landings(flow)
     valid = inside & (flow[:, :1].abs() < width / 2) & (flow[:, 1:].abs() < height / 2)

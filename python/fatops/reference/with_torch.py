@@ -117,8 +117,10 @@ def upfirdn2d(
     # On processors with AVX512-FP16, PyTorch's fp16 convolution can hang on long filters. It too sums in fp32.
     wide = torch.float32 if x.dtype == torch.float16 and x.device.type == "cpu" else x.dtype
     for kernel in passes:
-        weight = kernel.to(x.dtype).to(wide).repeat(channels, 1, 1, 1)
-        x = functional.conv2d(x.to(wide), weight, groups=channels).to(x.dtype)
+        # The TorchScript exporter needs the weight's shape and the groups as plain numbers.
+        shape = [int(size) for size in (channels, 1, *kernel.shape)]
+        weight = kernel.to(x.dtype).to(wide).repeat(shape[0], 1, 1, 1).view(shape)
+        x = functional.conv2d(x.to(wide), weight, groups=shape[0]).to(x.dtype)
     return x[:, :, :: down[1], :: down[0]]
 
 

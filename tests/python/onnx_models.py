@@ -1,0 +1,75 @@
+"""What the tests of ONNX export share."""
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+onnx = pytest.importorskip("onnx")
+onnxruntime = pytest.importorskip("onnxruntime")
+
+DENSE = [
+    "deform_attn",
+    "deform_attn_fused",
+    "bias_act",
+    "upfirdn2d",
+    "filtered_lrelu",
+    "flow_projection",
+    "filter_interpolation",
+    "correlation",
+    "ragged_attention",
+    "discrete_attention",
+    "fused_attention_on_points",
+    "smooth_bias_act",
+    "strided_correlation",
+]
+
+
+class Calling(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *operands):
+        return self.function(*operands)
+
+
+def exported(path, function, operands, dynamo=False, axes=(0,), export=torch.onnx.export, **options):
+    """Writes `function` to `path`, with `axes` dynamic in each operand of three axes or more."""
+    names = [f"input{place}" for place in range(len(operands))]
+    dynamic = [list(axes) if operand.ndim > 2 else [] for operand in operands]
+    if dynamo:
+        pytest.importorskip("onnxscript")
+        shapes = tuple(dict.fromkeys(own, torch.export.Dim.DYNAMIC) for own in dynamic)
+        options.update(dynamic_shapes=(shapes,), verbose=False)
+    else:
+        options["dynamic_axes"] = {name: {axis: f"{name}_{axis}" for axis in own} for name, own in zip(names, dynamic)}
+    export(Calling(function).eval(), tuple(operands), str(path), input_names=names, dynamo=dynamo, **options)
+    return onnx.load(str(path))
+
+
+def run(model, operands, library=None):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    if library:
+        options.register_custom_ops_library(library)
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    given = {f"input{place}": operand.numpy() for place, operand in enumerate(operands)}
+    return [torch.from_numpy(np.array(result)) for result in session.run(None, given)]
+
+
+def assert_matches(model, function, operands, library=None):
+    with torch.no_grad():
+        expected = function(*operands)
+    expected = list(expected) if isinstance(expected, tuple) else [expected]
+    assert_close(run(model, operands, library), expected, equal_nan=True)
+
+
+def others(operands, batch=3, image=None):
+    """Operands of another batch, and perhaps another image size, with values on both sides of 0 and 1."""
+    shapes = [(batch, item.shape[1], *(image or item.shape[2:])) if item.ndim > 2 else item.shape for item in operands]
+    return [(torch.rand(shape) * 1.6 - 0.3).to(item.dtype) for shape, item in zip(shapes, operands)]
+
+
+def domains(model):
+    return {node.domain for node in model.graph.node}
