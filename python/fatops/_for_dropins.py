@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from fatops._arguments import as_float, as_int, as_ints, expect_rank
-from fatops._backends.description import DEFINITIONS
+from fatops._arguments import as_finite, as_float, as_int, as_ints, expect_rank
+from fatops._backends.description import DEFINITIONS, widened
 from fatops._backends.onnx_export import export_into
 from fatops._backends.pytorch import TORCH, call, checked_in_full
 from fatops._backends.tensor_checks import expect_floats, expect_tensor
@@ -68,6 +68,7 @@ __all__ = [
     "Tail",
     "activate",
     "as_corner",
+    "as_finite",
     "as_float",
     "as_index",
     "as_int",
@@ -111,6 +112,7 @@ __all__ = [
     "reduce_sites",
     "run_into",
     "sorted_sites",
+    "widened",
     "winning_rows",
 ]
 

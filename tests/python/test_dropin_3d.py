@@ -200,6 +200,18 @@ def test_focal_loss(device, weights):
     assert_close((loss, slopes), (expected.float(), torch.autograd.grad(expected.sum(), exact)[0].float()))
 
 
+def test_a_label_above_the_background_is_never_a_loss(device):
+    logits, target = torch.zeros(2, 3, device=device), torch.tensor([3, 4], device=device)
+    loss = torch.empty_like(logits)
+    arguments = (logits, target, logits.new_empty(0), loss, 2.0, 0.25)
+    if device == "cpu":
+        with pytest.raises(ValueError, match="target must be at most 3, the background, got 4"):
+            mmcv_extension.sigmoid_focal_loss_forward(*arguments)
+    else:
+        mmcv_extension.sigmoid_focal_loss_forward(*arguments)
+        assert loss.isnan().tolist() == [[False] * 3, [True] * 3]
+
+
 def test_the_vertex_sort(device):
     vertices, mask = torch.zeros(1, 3, 24, 2), torch.zeros(1, 3, 24, dtype=torch.bool)
     vertices[0, :2, [1, 3, 5, 8, 9]] = torch.tensor([[-1.0, -1], [1, 1], [1, 1], [1, -1], [-1, 1]])

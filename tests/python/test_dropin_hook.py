@@ -47,13 +47,18 @@ def test_does_not_pretend_that_a_project_is_installed(install):
 
 
 def test_keeps_the_other_operators_of_a_working_extension(install):
-    install({"mmcv/__init__.py": "", "mmcv/_ext.py": "def nms(): return 'theirs'\nms_deform_attn_forward = nms"})
+    install(
+        {
+            "mmcv/__init__.py": "",
+            "mmcv/_ext.py": "def carafe_forward(): return 'theirs'\nms_deform_attn_forward = carafe_forward",
+        }
+    )
     dropin.enable()
     from mmcv import _ext
 
-    assert _ext.nms() == "theirs"
+    assert _ext.carafe_forward() == "theirs"
     assert _ext.ms_deform_attn_forward.__module__.startswith("fatops")
-    assert not hasattr(_ext, "roi_align_forward")
+    assert not hasattr(_ext, "roi_pool_forward")
 
 
 @pytest.mark.parametrize(
@@ -65,8 +70,10 @@ def test_missing_operators_exist_and_give_a_reason_and_a_remedy(install, files, 
     dropin.enable()
     from mmcv import _ext
 
-    with pytest.raises(NotImplementedError, match=rf"mmcv\._ext\.softnms, and the original .*{reason}.*--skip mmcv"):
-        _ext.softnms(1, iou_threshold=0.5)
+    with pytest.raises(
+        NotImplementedError, match=rf"mmcv\._ext\.roi_pool_forward, and the original .*{reason}.*--skip mmcv"
+    ):
+        _ext.roi_pool_forward(1, spatial_scale=0.5)
     assert not hasattr(_ext, "__wrapped__")
 
 

@@ -273,3 +273,35 @@ def test_transformers_models(device, launches, name):
     dropin.patch(model)
     torch.testing.assert_close(results(), expected, rtol=1e-6, atol=1e-6)
     assert set(launches) == {"deform_attn", "deform_attn_backward"}
+
+
+def ms_deform_attn_core_pytorch(value, shapes, locations, weights, value_spatial_shapes_hw=None, grid_sample=None):
+    if weights.ndim == 4:
+        value, weights = value.permute(0, 3, 1, 2), weights.unflatten(3, (2, 2))
+    return with_torch.ms_deform_attn(value, SHAPES, locations.reshape(*weights.shape, 2), weights)
+
+
+class NamesakeLayer(torch.nn.Module):
+    def forward(self, value, locations, weights, form):
+        shapes, split, maps = torch.tensor(SHAPES), locations.unflatten(3, (2, 2)), value.permute(0, 2, 3, 1)
+        if form == "Deformable-DETR":
+            return ms_deform_attn_core_pytorch(value, shapes, split, weights.unflatten(3, (2, 2)))
+        if form == "RF-DETR":
+            return ms_deform_attn_core_pytorch(maps.contiguous(), shapes, split, weights)
+        return ms_deform_attn_core_pytorch(
+            maps, shapes, locations, weights, value_spatial_shapes_hw=SHAPES, grid_sample=None
+        )
+
+
+@pytest.mark.parametrize("form", ["Deformable-DETR", "RF-DETR", "RF-DETR's export"])
+def test_rf_detr_is_told_from_its_namesake(device, form, launches):
+    layer, inputs = NamesakeLayer(), operands(device)
+
+    def results():
+        output = layer(*inputs, form)
+        return output, torch.autograd.grad(output.square().sum(), inputs)
+
+    expected = results()
+    assert dropin.patch(layer) == ["forward"]
+    torch.testing.assert_close(results(), expected)
+    assert launches == ["deform_attn", "deform_attn_backward"]

@@ -33,3 +33,8 @@ def expect_boxes(columns: int, **boxes: Tensor) -> None:
         expect_tensor(name, tensor)
         if tensor.ndim != 2 or tensor.shape[1] != columns:
             raise ValueError(f"{name} must have shape [N, {columns}], got {list(tensor.shape)}")
+
+
+def expect_beside(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
+    if tensor.device != other.device:
+        raise ValueError(f"{name} must be on {other.device}, like {other_name}, got {tensor.device}")

@@ -47,7 +47,7 @@ class StandInLoader(SourceFileLoader):
         original, failure = self._load_original(module)
         if original is not None:
             is_fork = takes_other_arguments(original, module)
-            ours = () if is_fork else namespace.get("__all__") or set(namespace)
+            ours = () if is_fork else namespace.get("__all__", set(namespace))
             namespace.update({k: v for k, v in vars(original).items() if not k.startswith("__") and k not in ours})
             namespace.pop("__all__", None)  # `import *` gives the original's other names too.
             if is_fork:

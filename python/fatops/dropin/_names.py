@@ -69,14 +69,25 @@ _ROSINALITY = "rosinality's StyleGAN2"
 _BASICSR = "BasicSR, GFPGAN"
 _SPCONV = "OpenPCDet, Pointcept, MMDetection3D"
 _OP_FILES = ("fused_act.py", "upfirdn2d.py")
+_DCNV4_FILES = (
+    "functions/dcnv4_func.py",
+    "functions/flash_deform_attn_func.py",
+    "modules/dcnv4.py",
+    "modules/flash_deform_attn.py",
+)
 
 ENTRIES = [
     Entry("MultiScaleDeformableAttention", "deform_attn_extension", "Deformable-DETR, DINO, Mask2Former, TrackFormer"),
     Entry("groundingdino._C", "deform_attn_extension", "GroundingDINO, Grounded-SAM-2", vendored=True),
-    Entry("detrex._C", "deform_attn_extension", "detrex", EXTEND, vendored=True),
-    Entry("mmcv._ext", "mmcv_extension", "mmcv, MMDetection, MMDetection3D, BEVFormer", EXTEND),
+    Entry("detrex._C", "detrex_extension", "detrex", EXTEND, vendored=True),
+    Entry("mmcv._ext", "mmcv_extension", "mmcv, MMDetection, MMDetection3D, Co-DETR", EXTEND),
     Entry("mmcv.ops.multi_scale_deform_attn", "mmcv_function", "mmcv, MMDetection", AMEND),
     Entry("mmcv.ops.diff_iou_rotated", "mmcv_polygons", "MMDetection3D", AMEND),
+    Entry("detectron2._C", "detectron2_extension", "Mask2Former", EXTEND),
+    Entry("detectron2.evaluation.fast_eval_api", "detectron2_evaluation", "Mask2Former", AMEND),
+    Entry("DCNv3", "dcnv3_extension", "InternImage"),
+    Entry("DCNv4", "dcnv4", "DCNv4", relies_on=_DCNV4_FILES),
+    Entry("DCNv4.ext", "dcnv4/ext", "forks of DCNv4"),
     Entry("torch_utils.ops.bias_act", "stylegan_bias_act", _STYLEGAN, vendored=True),
     Entry("torch_utils.ops.upfirdn2d", "stylegan_upfirdn2d", _STYLEGAN, vendored=True),
     Entry(
@@ -154,6 +165,8 @@ ENTRIES = [
     Entry("flowprojection_cuda", "flow_projection_extension", "DAIN"),
     Entry("filterinterpolation_cuda", "filter_interpolation_extension", "DAIN"),
     Entry("correlation_cuda", "correlation_extension", "DAIN, FlowNet2"),
+    Entry("resample2d_cuda", "resample2d_extension", "FlowNet2"),
+    Entry("channelnorm_cuda", "channel_norm_extension", "FlowNet2"),
     Entry("PWCNet.correlation_package_pytorch1_0.correlation", "correlation_module", "DAIN", vendored=True),
 ]
 

@@ -14,7 +14,7 @@ _patched: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def patch(model: Any) -> list[str]:
-    """Makes a transformers, RT-DETR, D-FINE, mmcv, GroundingDINO or detrex model run fatops' deformable attention.
+    """Makes a transformers, RT-DETR, D-FINE, RF-DETR, mmcv, GroundingDINO or detrex model run fatops' attention.
 
     Only this model's layers change, and their parameters and `state_dict` stay as they are.
 

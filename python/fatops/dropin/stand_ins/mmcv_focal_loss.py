@@ -1,4 +1,4 @@
-"""The sigmoid focal loss of `mmcv._ext`, for logits [N, C]. A target outside 0 .. C - 1 is the background."""
+"""The sigmoid focal loss of `mmcv._ext`, for logits [N, C]. A target of C, or below 0, is the background."""
 
 from __future__ import annotations
 
@@ -18,6 +18,10 @@ def _terms(logits: Tensor, target: Tensor, weight: Tensor, alpha: float) -> tupl
     logits = logits.detach() if logits.dtype == torch.float64 else logits.detach().float()
     is_target = target[:, None] == torch.arange(logits.shape[1], device=logits.device)
     factors = torch.full_like(logits, 1 - alpha).masked_fill_(is_target, alpha)
+    is_unknown = target > logits.shape[1]
+    if not target.is_cuda and is_unknown.any():
+        raise ValueError(f"target must be at most {logits.shape[1]}, the background, got {int(target.max())}")
+    factors.masked_fill_(is_unknown[:, None], float("nan"))  # Raising would take a wait for the GPU.
     if weight.numel():
         if weight.ndim != 1 or len(weight) < logits.shape[1]:
             raise ValueError(f"weight must be empty or have shape [{logits.shape[1]}], got {list(weight.shape)}")
