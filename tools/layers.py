@@ -26,7 +26,7 @@ LAYERS = {
     "array back ends": r"python/fatops/_(backends|cached)/",
     "Python operators": r"python/fatops/_",
     "package": r"python/fatops/__init__\.",
-    "layers": r"python/fatops/(nn/|sparse/|datasets/|binaries/|_for_dropins\.)",
+    "layers": r"python/fatops/(nn/|onnx/|sparse/|datasets/|binaries/|_for_dropins\.)",
     "drop-ins": r"python/fatops/dropin/",
     "commands": r"python/fatops/(bench/|cli/|demo/|doctor/|__main__\.)",
 }

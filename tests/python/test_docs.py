@@ -25,7 +25,7 @@ def examples():
 
 @pytest.mark.parametrize(("page", "source"), list(examples()))
 def test_example_runs(page, source, tmp_path, monkeypatch):
-    for optional in re.findall(r"^(?:import|from) (torch|cupy|skimage|onnxruntime)\b", source, re.MULTILINE):
+    for optional in re.findall(r"^(?:import|from) (torch|cupy|skimage|onnx|onnxruntime)\b", source, re.MULTILINE):
         pytest.importorskip(optional)
     monkeypatch.chdir(tmp_path)
     exec(compile(source, str(page), "exec"), {"__name__": "__main__"})

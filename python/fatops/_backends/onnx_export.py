@@ -64,7 +64,7 @@ def export_into(output: Tensor, result: Tensor, resize: bool) -> None:
             (output.resize_(result.shape) if resize else output).detach().copy_(result)
         _C._set_value_trace(output, _C._get_value_trace(result))
     elif resize:
-        output.set_(result.to(output.dtype))
+        output.set_(result.to(output.dtype))  # type: ignore[call-overload]
     else:
         output.copy_(result)
 
@@ -118,7 +118,8 @@ def _may_vary(item: Any, filters: list[Tensor]) -> bool:
     if not isinstance(item, Tensor) or not tracing.is_jit_tracing():
         return isinstance(item, Tensor) or type(item).__name__ in ("SymInt", "SymFloat")
     fixed = {_C._get_value_trace(taps).unique() for taps in filters}
-    waiting, seen = [_C._get_value_trace(item)], set()
+    waiting = [_C._get_value_trace(item)]
+    seen: set[int] = set()
     while waiting:
         node = waiting.pop().node()
         if node.kind() == "prim::Param":

@@ -43,7 +43,10 @@ def empty_results(op: Definition, arguments: tuple[Any, ...]) -> Any:
     return results[0] if len(results) == 1 else results
 
 
+def dtype_of(result: Result, first: Tensor) -> torch.dtype:
+    return getattr(torch, result.dtype) if isinstance(result.dtype, str) else result.dtype or first.dtype
+
+
 def _empty(first: Tensor, result: Result) -> Tensor:
-    dtype = getattr(torch, result.dtype) if isinstance(result.dtype, str) else result.dtype or first.dtype
     layout = torch.channels_last if result.channels_last else torch.contiguous_format
-    return torch.empty(result.shape, dtype=dtype, device=first.device, memory_format=layout)
+    return torch.empty(result.shape, dtype=dtype_of(result, first), device=first.device, memory_format=layout)
