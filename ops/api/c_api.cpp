@@ -52,7 +52,8 @@ View with_placeholder(View view, const fatops_operand& described) {
   return view;
 }
 
-enum class Stage : uint8_t { infer, check, run };
+// A run leaves the operands to the typed function, which checks them all.
+enum class Stage : uint8_t { infer, check, run, explain };
 
 // Copies and checks the caller's arguments. Returns them at this library's size.
 fatops_arguments read_arguments(const Description& op, const fatops_arguments* pointer, Stage stage, Arguments& into) {
@@ -63,8 +64,9 @@ fatops_arguments read_arguments(const Description& op, const fatops_arguments* p
   const auto read = [&](const std::vector<fatops_operand>& operands, const fatops_view* from, size_t count, View* to) {
     for (size_t index = 0; index < operands.size(); ++index) {
       if (index < count) to[index] = from_c(from[index]);
-      if (stage != Stage::run) to[index] = with_placeholder(to[index], operands[index]);
-      check_operand(operands[index], to[index], into.input_views[0].device);
+      if (stage < Stage::run) to[index] = with_placeholder(to[index], operands[index]);
+      const bool is_readable = to[index].present() ? to[index].rank <= kMaxRank : operands[index].is_optional != 0;
+      if (stage != Stage::run || !is_readable) check_operand(operands[index], to[index], into.input_views[0].device);
     }
   };
   read(op.inputs, given.inputs, given.input_count, into.input_views);
@@ -132,6 +134,8 @@ fatops_code fatops_run(const fatops_operator* op, const fatops_arguments* argume
     const fatops_arguments given = read_arguments(description, arguments, Stage::run, own);
     const Status status = run_with_workspace(description, own, given, read_context(context));
     if (status.ok()) write_outputs(own, given);
+    // These checks know the operands by their described names.
+    if (status.code == Code::invalid_argument) read_arguments(description, arguments, Stage::explain, own);
     return status;
   }));
 }
