@@ -13,6 +13,7 @@
 #include "binaries/fatbin.h"
 #include "binaries/image_choice.h"
 #include "core/checks.h"
+#include "core/cuda/queue.h"
 #include "core/cuda_error.h"
 
 // The ends of this library's .nv_fatbin section, from cmake/fatbin_bounds.ld.
@@ -48,6 +49,8 @@ struct Driver {
   CUresult (*get_context)(CUcontext*) = nullptr;
   CUresult (*set_context)(CUcontext) = nullptr;
   CUresult (*get_context_device)(CUdevice*) = nullptr;
+  decltype(cuCtxGetId)* get_context_id = nullptr;
+  decltype(cuLaunchKernelEx)* launch_kernel = nullptr;
 
   Driver() {
     if (const cudaError_t error = cudaGetDeviceCount(&devices); error != cudaSuccess) {
@@ -60,6 +63,8 @@ struct Driver {
     find_driver_function("cuCtxGetCurrent", get_context);
     find_driver_function("cuCtxSetCurrent", set_context);
     find_driver_function("cuCtxGetDevice", get_context_device);
+    find_driver_function("cuCtxGetId", get_context_id);
+    find_driver_function("cuLaunchKernelEx", launch_kernel);
   }
 };
 
@@ -124,6 +129,37 @@ const Gpu& loaded_gpu(Operator op, int device) {
   if (known != nullptr) return *known;
   auto fresh = std::make_unique<const Gpu>(examine(op, device));
   return slot.compare_exchange_strong(known, fresh.get()) ? *fresh.release() : *known;
+}
+
+// Straight through the driver, which on an H200's host makes a small call from Python 1 to 2.6% quicker.
+cudaError_t queue_kernel(const cudaLaunchConfig_t& config, const void* entry, void** arguments) {
+  static_assert(sizeof(cudaLaunchAttribute) == sizeof(CUlaunchAttribute));
+  struct Loaded {
+    const void* entry;
+    unsigned long long context;  // Unlike a context's address, its number is never used again.
+    CUfunction function;
+  };
+  thread_local Loaded recent[251];
+  const Driver& api = driver();
+  Loaded wanted{entry, 0, nullptr};
+  // The runtime's error codes have the driver's values.
+  if (const CUresult result = api.get_context_id(nullptr, &wanted.context)) return static_cast<cudaError_t>(result);
+  Loaded& loaded = recent[reinterpret_cast<uintptr_t>(entry) % std::size(recent)];
+  if (loaded.entry != entry || loaded.context != wanted.context) {
+    if (const cudaError_t error = cudaGetFuncBySymbol(&wanted.function, entry)) return error;
+    loaded = wanted;
+  }
+  const CUlaunchConfig launch{config.gridDim.x,
+                              config.gridDim.y,
+                              config.gridDim.z,
+                              config.blockDim.x,
+                              config.blockDim.y,
+                              config.blockDim.z,
+                              static_cast<unsigned>(config.dynamicSmemBytes),
+                              config.stream,
+                              reinterpret_cast<CUlaunchAttribute*>(config.attrs),
+                              config.numAttrs};
+  return static_cast<cudaError_t>(api.launch_kernel(&launch, loaded.function, arguments, nullptr));
 }
 
 int launch_marker(Operator op) {

@@ -7,6 +7,7 @@
 #include <string>
 #include <tuple>
 
+#include "core/cuda/queue.h"
 #include "dry_device.h"
 
 namespace fatops::launches {
@@ -74,9 +75,13 @@ cudaError_t cudaLaunchKernel(const void* func, dim3 grid, dim3 block, void**, si
   return cudaSuccess;
 }
 
+cudaError_t fatops::detail::queue_kernel(const cudaLaunchConfig_t& config, const void* entry, void** arguments) {
+  if (config.numAttrs > 0 && described_gpu().image.arch < 90) return cudaErrorNotSupported;
+  return cudaLaunchKernel(entry, config.gridDim, config.blockDim, arguments, config.dynamicSmemBytes, config.stream);
+}
+
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* func, void** args) {
-  if (described_gpu().image.arch < 90) return cudaErrorNotSupported;
-  return cudaLaunchKernel(func, config->gridDim, config->blockDim, args, config->dynamicSmemBytes, config->stream);
+  return fatops::detail::queue_kernel(*config, func, args);
 }
 
 cudaError_t cudaDriverGetVersion(int* driverVersion) {  // NOLINT(readability-identifier-naming)

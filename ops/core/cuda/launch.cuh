@@ -7,6 +7,7 @@
 
 #include "core/call.h"
 #include "core/cuda/ptx.cuh"
+#include "core/cuda/queue.h"
 #include "core/cuda_error.h"
 
 // The architecture of the image being compiled; 0 in the host pass.
@@ -119,23 +120,18 @@ void launch(const Call& call, void (*kernel)(Parameters...), Grid grid, std::com
   if (grid.blocks > INT32_MAX) reject("the operands must fit a grid of 2^31 blocks, got ", grid.blocks, " blocks");
   const auto* entry = reinterpret_cast<const void*>(kernel);
   void* pointers[] = {static_cast<void*>(&arguments)...};
-  const auto queue = [&] {
-    const dim3 blocks(grid.blocks), threads(grid.threads);
-    if (!grid.uses_pdl || !supports_pdl(call.gpu()))
-      return cudaLaunchKernel(entry, blocks, threads, pointers, grid.shared_bytes, stream_of(call));
-    cudaLaunchAttribute pdl{};
-    pdl.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    pdl.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{blocks, threads, grid.shared_bytes, stream_of(call), &pdl, 1};
-    return cudaLaunchKernelExC(&config, entry, pointers);
-  };
+  cudaLaunchAttribute pdl{};
+  pdl.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  pdl.val.programmaticStreamSerializationAllowed = 1;
+  const unsigned attributes = grid.uses_pdl && supports_pdl(call.gpu()) ? 1 : 0;
+  const cudaLaunchConfig_t config{dim3(grid.blocks), dim3(grid.threads), grid.shared_bytes, stream_of(call), &pdl,
+                                  attributes};
   const bool was_cached =
       grid.shared_bytes > kSharedWithoutOptIn / 2 && allow_most_shared_bytes(entry, call.gpu(), true);
-  cudaError_t error = queue();
+  cudaError_t error = queue_kernel(config, entry, pointers);
   if (error == cudaErrorInvalidValue && was_cached) {  // A new context starts with the low limit.
-    cudaGetLastError();
     allow_most_shared_bytes(entry, call.gpu(), false);
-    error = queue();
+    error = queue_kernel(config, entry, pointers);
   }
   check_cuda(error, "launching a kernel");
 }

@@ -35,15 +35,9 @@ void call_kernel(void (*kernel)(Parameters...), [[maybe_unused]] void** argument
 }
 
 template <typename... Parameters>
-cudaError_t launch_kernel(void (*kernel)(Parameters...), dim3 grid, dim3 block, void** arguments, size_t shared_bytes,
-                          cudaStream_t) {
+cudaError_t launch_kernel(void (*kernel)(Parameters...), dim3 grid, dim3 block, void** arguments, size_t shared_bytes) {
   return run_grid(reinterpret_cast<const void*>(kernel), grid, block, shared_bytes,
                   [=] { call_kernel(kernel, arguments, std::index_sequence_for<Parameters...>{}); });
 }
 
 }  // namespace fatops::emulator
-
-// `entry` has lost its parameter types. The one caller, `launch` in launch.cuh, still has them in `kernel`.
-#define cudaLaunchKernel(entry, ...) ::fatops::emulator::launch_kernel(kernel, __VA_ARGS__)
-#define cudaLaunchKernelExC(config, entry, arguments) \
-  cudaLaunchKernel(entry, (config)->gridDim, (config)->blockDim, arguments, (config)->dynamicSmemBytes, nullptr)
