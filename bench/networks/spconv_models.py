@@ -22,7 +22,7 @@ from fatops import datasets, dropin, sparse
 from fatops.bench import timing
 
 CHANNELS = 16
-ROUNDS = 5
+ROUNDS = 3
 # CenterPoint's grid for nuScenes, and Pointcept's voxel for ScanNet.
 LIDAR_VOXEL, LIDAR_RANGE = (0.075, 0.075, 0.2), (-54, -54, -5, 54, 54, 3)
 ROOM_VOXEL = 0.02
@@ -127,13 +127,14 @@ def steps_of(model: nn.Module, features: torch.Tensor, indices: torch.Tensor) ->
     autocast = functools.partial(torch.autocast, features.device.type, enabled=features.is_cuda)
     learner, dtype = copy.deepcopy(model).train(), torch.float16 if features.is_cuda else torch.float32
     converted, narrow = copy.deepcopy(model).to(dtype), features.to(dtype)
+    optimizer = torch.optim.SGD(learner.parameters(), lr=0.01)
 
     def infer() -> torch.Tensor:
         with torch.no_grad(), autocast():
             return model(features, indices)
 
     def train() -> torch.Tensor:
-        learner.zero_grad(set_to_none=True)
+        optimizer.zero_grad(set_to_none=True)
         with autocast():
             output = learner(features, indices)
         output.backward(output.detach())
