@@ -13,16 +13,16 @@ import functools
 import importlib
 import importlib.util
 import statistics
+import time
 from typing import Any, Callable
 
 import torch
 from torch import nn
 
 from fatops import datasets, dropin, sparse
-from fatops.bench import timing
 
 CHANNELS = 16
-ROUNDS = 3
+ROUNDS, CALLS = 11, 4
 # CenterPoint's grid for nuScenes, and Pointcept's voxel for ScanNet.
 LIDAR_VOXEL, LIDAR_RANGE = (0.075, 0.075, 0.2), (-54, -54, -5, 54, 54, 3)
 ROOM_VOXEL = 0.02
@@ -148,16 +148,18 @@ def compare(step: str, calls: dict[str, Callable[[], torch.Tensor]], device: tor
     """The first call is the baseline."""
     baseline, *others = (call().float() for call in calls.values())
     difference = max((float((other - baseline).norm() / baseline.norm()) for other in others), default=0)
+    turns, count = (ROUNDS, CALLS) if device.type == "cuda" else (1, 1)
 
     def milliseconds(call: Callable[[], object]) -> float:
-        def run(count: int) -> None:
-            for _ in range(count):
-                call()
-
-        return timing.steady_wall_time(run, device) / 1000
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        return (time.perf_counter() - start) * 1000 / count
 
     # The host's speed drifts, so the calls take turns.
-    rounds = [[milliseconds(call) for call in calls.values()] for _ in range(ROUNDS if device.type == "cuda" else 1)]
+    rounds = [[milliseconds(call) for call in calls.values()] for _ in range(turns)]
     medians = [statistics.median(times) for times in zip(*rounds)]
     print(f"  {step}, with results that differ by {difference:.1e} of their norm", flush=True)
     for name, median, times in zip(calls, medians, zip(*rounds)):
@@ -183,10 +185,10 @@ def main() -> None:
         for model in models.values():
             model.load_state_dict(models["fatops"].state_dict())
         steps = {name: steps_of(model, *frame) for name, model in models.items()}
-        network = sparse.record(models["fatops"], *frame, torch.float16 if device.type == "cuda" else None)
         for step in steps["fatops"]:
             calls = {name: own[step] for name, own in steps.items()}
-            if "fp16 weights" in step:
+            if kind is Backbone and "fp16 weights" in step:
+                network = sparse.record(models["fatops"], *frame, torch.float16 if device.type == "cuda" else None)
                 calls["fatops, recorded"] = functools.partial(network, *frame)
             compare(step, calls, device)
 

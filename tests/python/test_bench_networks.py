@@ -54,9 +54,8 @@ def test_a_detector_is_timed_before_and_after_the_patch(output_of, monkeypatch):
     assert output == "deformable_detr [1, 3, 40, 67]: inference 4.0 to 3.0 ms; with backward 9.0 to 7.0 ms\n"
 
 
-def test_spconvs_models_run_eagerly_and_recorded(output_of, tmp_path, monkeypatch):
-    monkeypatch.setattr(timing, "steady_wall_time", lambda run, device: 2000)
+def test_spconvs_models_run_eagerly_and_recorded(output_of, tmp_path):
     np.save(tmp_path / "cloud.npy", np.random.default_rng(0).uniform(0, 1, (40, 3)))
     output = output_of("spconv_models.py", tmp_path / "cloud.npy", tmp_path / "cloud.npy")
-    assert output.count("fatops, recorded: 2.00 ms") == output.count("training under autocast") == 2
+    assert (output.count("fatops, recorded:"), output.count("training under autocast")) == (1, 2)
     assert all(float(error) < 0.02 for error in re.findall(r"differ by (\S+)", output))
