@@ -2,7 +2,8 @@
 
     python bench/networks/spconv_models.py LIDAR_FILE ROOM_FILE
 
-Both inputs have 16 channels, because spconv compiles kernels at run time for a narrower stem.
+Both inputs have 16 channels, because spconv compiles kernels at run time for a narrower stem. Inference has fp16
+weights, because spconv raises when it evaluates SpUNet under autocast.
 """
 
 from __future__ import annotations
@@ -124,24 +125,22 @@ def room_cells(path: str) -> tuple[torch.Tensor, list[int]]:
 
 
 def steps_of(model: nn.Module, features: torch.Tensor, indices: torch.Tensor) -> dict[str, Callable[[], torch.Tensor]]:
-    autocast = functools.partial(torch.autocast, features.device.type, enabled=features.is_cuda)
     learner, dtype = copy.deepcopy(model).train(), torch.float16 if features.is_cuda else torch.float32
     converted, narrow = copy.deepcopy(model).to(dtype), features.to(dtype)
     optimizer = torch.optim.SGD(learner.parameters(), lr=0.01)
 
     def infer() -> torch.Tensor:
-        with torch.no_grad(), autocast():
-            return model(features, indices)
+        with torch.no_grad():
+            return converted(narrow, indices)
 
     def train() -> torch.Tensor:
         optimizer.zero_grad(set_to_none=True)
-        with autocast():
+        with torch.autocast(features.device.type, enabled=features.is_cuda):
             output = learner(features, indices)
         output.backward(output.detach())
         return output.detach()
 
-    half = torch.no_grad()(lambda: converted(narrow, indices))
-    return {"inference under autocast": infer, "inference with fp16 weights": half, "training under autocast": train}
+    return {"inference with fp16 weights": infer, "training under autocast": train}
 
 
 def compare(step: str, calls: dict[str, Callable[[], torch.Tensor]], device: torch.device) -> None:

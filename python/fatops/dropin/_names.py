@@ -142,7 +142,7 @@ ENTRIES = [
     Entry("spconv", "spconv", _SPCONV, marker_text="from spconv.conv import"),  # Version 1.
     Entry("cumm", "cumm", "spconv's voxeliser", marker_text="from cumm import core_cc", part_of="spconv"),
     # Version 2 has another API, and is not listed.
-    Entry("torchsparse", "torchsparse", "SPVCNN, NeuralRecon", relies_on=("version.py",)),
+    Entry("torchsparse", "torchsparse", "NeuralRecon's SPVCNN", relies_on=("version.py",)),
     *(
         Entry(f"pcdet.ops.{name}", stand_in, "OpenPCDet", EXTEND)
         for name, stand_in in (
