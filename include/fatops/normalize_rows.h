@@ -34,7 +34,8 @@ FATOPS_API Status normalize_rows(const View& features, const ChannelStatistics& 
 FATOPS_API Status normalize_rows_fused(const View& features, const ChannelStatistics& statistics,
                                        const NormEpilogue& epilogue, const View& output, const Context& context);
 
-/// A layer in training. Every array is optional, and [C] of any floating-point dtype unless it says otherwise.
+/// A layer whose gradients may be wanted. Every array is optional, and [C] of any floating-point dtype unless it says
+/// otherwise.
 struct BatchNormLayer {
   View weight = {};
   View bias = {};
@@ -43,9 +44,10 @@ struct BatchNormLayer {
   View batches = {};           ///< One int64, to which 1 is added.
   double momentum = 0.1;
   double epsilon = 1e-5;
+  bool frozen = false;  ///< Normalises with the running statistics, which must then be given, and updates nothing.
 };
 
-/// Normalises with the statistics of `features` itself, and updates the layer's running ones.
+/// Normalises with the statistics of `features` itself, and updates the layer's running ones, unless it is frozen.
 ///
 /// `statistics` receives the mean, the biased variance, the weight and the bias: [4, C] of fp32, or of fp64 for fp64.
 /// `output` is optional: `normalize_rows_fused` can make the same bits later from `unpack_statistics`.
@@ -70,7 +72,7 @@ inline ChannelStatistics unpack_statistics(const View& statistics, double epsilo
 struct BatchNormSaved {
   View features;
   ChannelStatistics statistics;
-  bool from_batch = true;  ///< Whether the mean and the variance are those of `features`, and not constants.
+  bool frozen = false;  ///< Whether the mean and the variance are constants, and not those of `features`.
   Activation activation = Activation::linear;
   double negative_slope = 0.01;
   View output = {};  ///< Needed only if there was both a residual and an activation.
@@ -84,7 +86,8 @@ struct BatchNormGradients {
   View residual = {};
 };
 
-/// Overwrites `gradients`, given `grad_output` in the shape and dtype of the features.
+/// Overwrites `gradients`, given `grad_output` in the shape and dtype of the features. The features' gradient may take
+/// the place of the features.
 FATOPS_API Status batch_norm_rows_backward(const View& grad_output, const BatchNormSaved& saved,
                                            const BatchNormGradients& gradients, const Context& context);
 

@@ -9,8 +9,10 @@ namespace {
 
 constexpr const char* kActivations[] = {"linear", "relu", "lrelu"};
 
-// Every operator here starts its attributes with `eps`, `activation` and `negative_slope`.
+// Every operator here starts its attributes with `eps`, `activation` and `negative_slope`, and then perhaps `frozen`.
 double epsilon_of(const Arguments& call) { return call.attribute_values[0].as<double>(); }
+
+bool is_frozen(const Arguments& call) { return call.attribute_values[3].as<bool>(); }
 
 NormEpilogue epilogue_of(const Arguments& call, const View& residual) {
   return {residual, call.attribute_values[1].as<Activation>(), call.attribute_values[2].as<double>()};
@@ -42,50 +44,62 @@ void infer_batch(Arguments& call) {
   call.output_views[1] = result(features, {4, features.sizes[1]}, accumulator_dtype(features.dtype));
 }
 
+// `arrays` are the weight, the bias, the running mean and variance, and the count of batches.
+BatchNormLayer layer_of(const Arguments& call, const View* arrays) {
+  const auto momentum = call.attribute_values[4].as<double>();
+  return {arrays[0], arrays[1], arrays[2], arrays[3], arrays[4], momentum, epsilon_of(call), is_frozen(call)};
+}
+
 Status run_batch(Arguments& call, const Context& context) {
-  const auto& [features, weight, bias, residual, mean, variance, batches] = call.inputs<7>();
+  const auto& [features, residual] = call.inputs<2>();
   const auto& [output, statistics] = call.outputs<2>();
-  const BatchNormLayer layer{weight,          bias, mean, variance, batches, call.attribute_values[3].as<double>(),
-                             epsilon_of(call)};
-  return batch_norm_rows(features, layer, epilogue_of(call, residual), statistics, output, context);
+  return batch_norm_rows(features, layer_of(call, call.input_views + 2), epilogue_of(call, residual), statistics,
+                         output, context);
+}
+
+// Runs two steps in one workspace, and neither unless both can.
+template <typename First, typename Second>
+Status in_turn(const Context& context, const First& first, const Second& second) {
+  Context query = context;
+  query.size_only = true;
+  const Status later = second(query);
+  if (!later.ok()) return later;
+  const bool has_room = context.size_only || context.workspace_bytes >= later.workspace_bytes;
+  Status status = first(has_room ? context : query);
+  status.workspace_bytes = std::max(status.workspace_bytes, later.workspace_bytes);
+  if (status.ok() && !has_room) status.code = Code::needs_workspace;
+  return status.ok() && !context.size_only ? second(context) : status;
 }
 
 void infer_after_convolution(Arguments& call) {
   const View &features = call.input_views[0], &kernel = call.input_views[1], &neighbors = call.input_views[8];
   auto& [output, convolved, statistics] = call.outputs<3>();
-  Operand("kernel", kernel).rank(3, "[K, C_in, C_out]");
-  Operand("neighbors", neighbors).rank(2, "[output rows, K]");
-  output = convolved = result(features, {neighbors.sizes[0], kernel.sizes[2]});
-  if (call.attribute_values[4].as<bool>())
-    statistics = result(features, {4, kernel.sizes[2]}, accumulator_dtype(features.dtype));
+  const View& rows = neighbors.present() ? neighbors : features;
+  Operand("features", features).rank(2, "[rows, C_in]");
+  Operand::optional("neighbors", neighbors).rank(2, "[output rows, K]");
+  Operand("kernel", kernel)
+      .rank(neighbors.present() ? 3 : 2, neighbors.present() ? "[K, C_in, C_out]" : "[C_in, C_out]");
+  const int64_t channels = kernel.sizes[kernel.rank - 1];
+  output = convolved = result(features, {rows.sizes[0], channels});
+  statistics = result(features, {4, channels}, accumulator_dtype(features.dtype));
 }
 
 // Without `convolved`, the norm works in place: each element is read and written by one thread.
 Status run_after_convolution(Arguments& call, const Context& context) {
-  const auto& in = call.input_views;
-  const View &features = in[0], &kernel = in[1], &weight = in[2], &bias = in[3], &mean = in[5], &variance = in[6];
-  const View &output = call.output_views[0], &statistics = call.output_views[2];
+  const View* in = call.input_views;
+  const View &features = in[0], &kernel = in[1], &output = call.output_views[0], &statistics = call.output_views[2];
   const View& convolved = call.output_views[1].present() ? call.output_views[1] : output;
-  const NormEpilogue epilogue = epilogue_of(call, in[4]);
-  const auto normalize = [&](const Context& given) {
-    if (!call.attribute_values[4].as<bool>())
-      return normalize_rows_fused(convolved, {mean, variance, weight, bias, epsilon_of(call)}, epilogue, output, given);
-    const BatchNormLayer layer{weight,          bias, mean, variance, in[7], call.attribute_values[3].as<double>(),
-                               epsilon_of(call)};
-    return batch_norm_rows(convolved, layer, epilogue, statistics, output, given);
+  const NormEpilogue epilogue = epilogue_of(call, in[2]);
+  const auto convolve = [&](const Context& given) {
+    if (!in[8].present()) return linear_rows(features, kernel, {}, convolved, given);
+    const KernelMap map{{in[8], in[9], call.attribute_values[5].as<bool>()}, {}, {}};
+    return sparse_conv(features, kernel, {}, map, convolved, given);
   };
-
-  // Nothing may run unless both can.
-  Context query = context;
-  query.size_only = true;
-  const Status norm = normalize(query);
-  if (!norm.ok()) return norm;
-  const bool has_room = context.size_only || (context.workspace_bytes >= norm.workspace_bytes);
-  const KernelMap map{{in[8], in[9], call.attribute_values[5].as<bool>()}, {}, {}};
-  Status status = sparse_conv(features, kernel, {}, map, convolved, has_room ? context : query);
-  status.workspace_bytes = std::max(status.workspace_bytes, norm.workspace_bytes);
-  if (status.ok() && !has_room) status.code = Code::needs_workspace;
-  return status.ok() && !context.size_only ? normalize(context) : status;
+  return in_turn(context, convolve, [&](const Context& given) {
+    if (is_frozen(call) && !statistics.present())
+      return normalize_rows_fused(convolved, {in[5], in[6], in[3], in[4], epsilon_of(call)}, epilogue, output, given);
+    return batch_norm_rows(convolved, layer_of(call, in + 3), epilogue, statistics, output, given);
+  });
 }
 
 void infer_backward(Arguments& call) {
@@ -96,17 +110,33 @@ void infer_backward(Arguments& call) {
   grad_weight = grad_bias = result(features, {features.sizes[1]}, accumulator_dtype(features.dtype));
 }
 
-Status run_backward(Arguments& call, const Context& context) {
-  const auto& [grad_output, features, statistics, output] = call.inputs<4>();
-  const auto& [grad_features, grad_weight, grad_bias, grad_residual] = call.outputs<4>();
+Status norm_backward(const Arguments& call, const View& grad_features, const Context& context) {
+  const View *in = call.input_views, *out = call.output_views;
   const NormEpilogue epilogue = epilogue_of(call, {});
-  const BatchNormSaved saved{features,
-                             unpacked(call, statistics),
-                             call.attribute_values[3].as<bool>(),
-                             epilogue.activation,
-                             epilogue.negative_slope,
-                             output};
-  return batch_norm_rows_backward(grad_output, saved, {grad_features, grad_weight, grad_bias, grad_residual}, context);
+  const BatchNormSaved saved{
+      in[1], unpacked(call, in[2]), is_frozen(call), epilogue.activation, epilogue.negative_slope, in[3]};
+  return batch_norm_rows_backward(in[0], saved, {grad_features, out[1], out[2], out[3]}, context);
+}
+
+Status run_backward(Arguments& call, const Context& context) {
+  return norm_backward(call, call.output_views[0], context);
+}
+
+void infer_through_convolution(Arguments& call) {
+  infer_backward(call);
+  call.output_views[4] = result_like(call.input_views[4]);
+  call.output_views[5] = result_like(call.input_views[5]);
+}
+
+Status run_through_convolution(Arguments& call, const Context& context) {
+  const View *in = call.input_views, *out = call.output_views;
+  const View& grad_convolved = out[0].present() ? out[0] : in[1];
+  const KernelMap map{{in[6], {}}, {in[7], in[8], call.attribute_values[4].as<bool>()}, {in[9], in[10], in[11]}};
+  return in_turn(
+      context, [&](const Context& given) { return norm_backward(call, grad_convolved, given); },
+      [&](const Context& given) {
+        return sparse_conv_backward(in[4], in[5], map, grad_convolved, {out[4], out[5], {}}, given);
+      });
 }
 
 }  // namespace
@@ -117,7 +147,11 @@ Family describe_normalize_rows() {
   const fatops_operand features = floats("features"), statistics = floats("statistics"), output = floats("output");
   const fatops_operand weight = optional(floats("weight")), bias = optional(floats("bias"));
   const fatops_operand mean = floats("running_mean"), variance = floats("running_var");
-  const fatops_operand residual = optional(floats("residual"));
+  const fatops_operand residual = optional(floats("residual")), batches = optional(indices("batches"));
+  const fatops_operand grad_output = floats("grad_output"), kernel = floats("kernel"), convolved = floats("convolved");
+  const fatops_operand grad_features = optional(floats("grad_features")), grad_weight = optional(floats("grad_weight"));
+  const fatops_operand grad_bias = optional(floats("grad_bias")), grad_residual = optional(floats("grad_residual"));
+  const fatops_attribute frozen = boolean("frozen"), momentum = real("momentum", 0.1);
   return {Operator::sparse_conv,
           "sparse_conv",
           {{"normalize_rows",
@@ -126,32 +160,42 @@ Family describe_normalize_rows() {
             {output},
             infer_output,
             run_known},
-           // Its last three inputs are updated in place.
+           // Unless it is frozen, its last three inputs are updated in place.
            {"batch_norm_rows",
-            {features, weight, bias, residual, optional(mean), optional(variance), optional(indices("batches"))},
-            joined(shared, {real("momentum", 0.1)}),
+            {features, residual, weight, bias, optional(mean), optional(variance), batches},
+            joined(shared, {frozen, momentum}),
             {optional(output), statistics},
             infer_batch,
             run_batch},
            // The output that a call of `batch_norm_rows` left out.
            {"batch_norm_rows_output", {features, statistics, residual}, shared, {output}, infer_output, run_packed},
-           // A sparse convolution and then either of the first two, which saves a call. It needs `statistics` if
-           // `from_batch`.
+           {"batch_norm_rows_backward",
+            {grad_output, features, statistics, optional(output)},
+            joined(shared, {frozen}),
+            {grad_features, grad_weight, grad_bias, grad_residual},
+            infer_backward,
+            run_backward},
+           // A sparse convolution, or with no table a dense product, and then `batch_norm_rows`, which saves a call.
+           // Only a frozen norm can do without `statistics`.
            {"sparse_conv_batch_norm",
-            {features, floats("kernel"), weight, bias, residual, optional(mean), optional(variance),
-             optional(indices("batches")), indices("neighbors"), indices("order")},
-            joined(shared, {real("momentum", 0.1), boolean("from_batch"), boolean("mirrored")}),
-            {output, optional(floats("convolved")), optional(statistics)},
+            {features, kernel, residual, weight, bias, optional(mean), optional(variance), batches,
+             optional(indices("neighbors")), optional(indices("order"))},
+            joined(shared, {frozen, momentum, boolean("mirrored")}),
+            {output, optional(convolved), optional(statistics)},
             infer_after_convolution,
             run_after_convolution,
             true},
-           {"batch_norm_rows_backward",
-            {floats("grad_output"), features, statistics, optional(output)},
-            joined(shared, {boolean("from_batch")}),
-            {optional(floats("grad_features")), optional(floats("grad_weight")), optional(floats("grad_bias")),
-             optional(floats("grad_residual"))},
-            infer_backward,
-            run_backward}}};
+           // Without `grad_convolved`, that gradient overwrites `convolved`.
+           {"sparse_conv_batch_norm_backward",
+            {grad_output, convolved, statistics, optional(output), features, kernel, indices("neighbors"),
+             indices("reverse_neighbors"), indices("reverse_order"), indices("pair_inputs"), indices("pair_outputs"),
+             indices("pair_counts")},
+            joined(shared, {frozen, boolean("reverse_mirrored")}),
+            {optional(floats("grad_convolved")), grad_weight, grad_bias, grad_residual, grad_features,
+             optional(floats("grad_kernel"))},
+            infer_through_convolution,
+            run_through_convolution,
+            true}}};
 }
 
 }  // namespace fatops::detail

@@ -84,19 +84,20 @@ __global__ void __launch_bounds__(tuning::kThreads) normalize_kernel(const Forwa
   const ThreadRows<N> rows(problem, slabs);
   const int channel = slabs.first_channel() + block_thread();
   const bool owns_channel = reduction.owns_channel(problem, slabs);
+  Moments<Real> moments{};
   if (problem.from_batch) {
     if (!slabs.writes) pdl_launch_dependents();
     const Partial<Real> total =
         slabs.reduces ? moments_of_slab<T>(problem, slabs, rows, reduction) : reduction.of_slabs(problem, slabs);
     if (!slabs.writes) return;
-    if (owns_channel) {
-      const Real variance = total.second / greater<Real>(total.count, 1);
-      tile[block_thread()] = affine_of(problem, channel, total.first, variance);
-      if (slabs.slab() == 0) record_batch(problem, channel, total.first, variance);
-    }
+    moments = {total.first, total.second / greater<Real>(total.count, 1)};
     if (problem.batches != nullptr && global_thread() == 0) ++*problem.batches;
   } else if (owns_channel) {
-    tile[block_thread()] = known_affine<Real>(problem, channel);
+    moments = known_moments<Real>(problem, channel);
+  }
+  if (owns_channel) {
+    tile[block_thread()] = affine_of(problem, channel, moments.mean, moments.variance);
+    if (slabs.slab() == 0) record_statistics(problem, channel, moments.mean, moments.variance);
   }
   __syncthreads();
   if (problem.output != nullptr && rows.count() > 0) write_output<T>(problem, rows, tile);

@@ -90,8 +90,13 @@ Status batch_norm_rows(const View& features, const BatchNormLayer& layer, const 
                        const View& statistics, const View& output, const Context& context) {
   return guarded(__func__, [&, function = __func__] {
     check_features(features);
-    const normalization::Statistics learned{
+    normalization::Statistics given{
         {}, {}, optional_input("weight", layer.weight, features), optional_input("bias", layer.bias, features)};
+    if (layer.frozen) {
+      given.mean = per_channel(Operand("running_mean", layer.running_mean), layer.running_mean, features);
+      given.variance =
+          per_channel(Operand("running_variance", layer.running_variance), layer.running_variance, features);
+    }
     Operand("statistics", statistics)
         .dtype(accumulator_dtype(features.dtype))
         .shape({4, features.sizes[1]})
@@ -100,15 +105,16 @@ Status batch_norm_rows(const View& features, const BatchNormLayer& layer, const 
     Operand::optional("batches", layer.batches).dtype(DType::i64).on(features.device);
     if (layer.batches.present() && layer.batches.count() != 1)
       reject("batches must have one element, got shape ", shape_text(layer.batches));
-    normalization::Forward problem{
-        checked_problem(features, learned, layer.epsilon, true, epilogue.activation, epilogue.negative_slope),
-        nullptr,
-        nullptr,
-        checked_statistics(unpack_statistics(statistics, 0), features),
-        optional_output("running_mean", layer.running_mean, features),
-        optional_output("running_variance", layer.running_variance, features),
-        layer.batches.present() ? static_cast<int64_t*>(layer.batches.data) : nullptr,
-        layer.momentum};
+    normalization::Forward problem{};
+    static_cast<normalization::Problem&>(problem) =
+        checked_problem(features, given, layer.epsilon, !layer.frozen, epilogue.activation, epilogue.negative_slope);
+    problem.saved = checked_statistics(unpack_statistics(statistics, 0), features);
+    if (!layer.frozen) {
+      problem.running_mean = optional_output("running_mean", layer.running_mean, features);
+      problem.running_variance = optional_output("running_variance", layer.running_variance, features);
+      problem.batches = layer.batches.present() ? static_cast<int64_t*>(layer.batches.data) : nullptr;
+      problem.momentum = layer.momentum;
+    }
     return run_forward(function, problem, features, epilogue.residual, output, context);
   });
 }
@@ -127,7 +133,7 @@ Status batch_norm_rows_backward(const View& grad_output, const BatchNormSaved& s
       reject("output must be given if there is both a residual and an activation, got none");
     normalization::Problem shared =
         checked_problem(features, checked_statistics(saved.statistics, features), saved.statistics.epsilon,
-                        saved.from_batch, saved.activation, saved.negative_slope);
+                        !saved.frozen, saved.activation, saved.negative_slope);
     const PerChannel grad_weight = optional_output("grad_weight", gradients.weight, features);
     const PerChannel grad_bias = optional_output("grad_bias", gradients.bias, features);
 

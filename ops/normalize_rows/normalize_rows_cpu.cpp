@@ -48,8 +48,11 @@ class Rows {
     if (problem.batches != nullptr) ++*problem.batches;
     if (problem.from_batch)
       sum_blocks([&](int64_t begin, int64_t end, int first) { return moments(begin, end, first); });
-    for (int channel = 0; channel < problem.channels; ++channel)
-      keep(channel, problem.from_batch ? batch_affine(problem, channel) : known_affine<Real>(problem, channel));
+    for (int channel = 0; channel < problem.channels; ++channel) {
+      const auto [mean, variance] = problem.from_batch ? batch_moments(channel) : known_moments<Real>(problem, channel);
+      record_statistics(problem, channel, mean, variance);
+      keep(channel, affine_of(problem, channel, mean, variance));
+    }
     if (problem.output == nullptr) return;
     for_vectors([&](int64_t row, int first) {
       V value = normalised(centred(row, first), first);
@@ -134,11 +137,11 @@ class Rows {
     return {mean, squares};
   }
 
-  Affine<Real> batch_affine(const Forward& problem, int channel) const {
+  Moments<Real> batch_moments(int channel) const {
     const auto rows_of = [&](int64_t block) {
-      return static_cast<double>(lesser<int64_t>(block_rows_, problem.rows - block * block_rows_));
+      return static_cast<double>(lesser<int64_t>(block_rows_, problem_.rows - block * block_rows_));
     };
-    const auto rows = static_cast<double>(greater<int64_t>(problem.rows, 1));
+    const auto rows = static_cast<double>(greater<int64_t>(problem_.rows, 1));
     double mean = 0, squares = 0;
     for (int64_t block = 0; block < blocks_; ++block) mean += sums_[2 * block][channel] * rows_of(block);
     mean /= rows;
@@ -146,8 +149,7 @@ class Rows {
       const double distance = sums_[2 * block][channel] - mean;
       squares += sums_[2 * block + 1][channel] + distance * distance * rows_of(block);
     }
-    record_batch(problem, channel, static_cast<Real>(mean), static_cast<Real>(squares / rows));
-    return affine_of(problem, channel, static_cast<Real>(mean), static_cast<Real>(squares / rows));
+    return {static_cast<Real>(mean), static_cast<Real>(squares / rows)};
   }
 
   void finish_gradients(const Backward& problem, int channel) const {

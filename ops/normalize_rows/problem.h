@@ -78,19 +78,30 @@ FATOPS_INLINE Affine<Real> affine_of(const Problem& problem, int channel, Real m
 }
 
 template <typename Real>
+struct Moments {
+  Real mean, variance;
+};
+
+template <typename Real>
+FATOPS_INLINE Moments<Real> known_moments(const Problem& problem, int channel) {
+  return {problem.statistics.mean.load<Real>(channel), problem.statistics.variance.load<Real>(channel)};
+}
+
+template <typename Real>
 FATOPS_INLINE Affine<Real> known_affine(const Problem& problem, int channel) {
-  const Statistics& given = problem.statistics;
-  return affine_of(problem, channel, given.mean.load<Real>(channel), given.variance.load<Real>(channel));
+  const Moments<Real> known = known_moments<Real>(problem, channel);
+  return affine_of(problem, channel, known.mean, known.variance);
 }
 
 // Writes one channel's share of everything but the output.
 template <typename Real>
-FATOPS_INLINE void record_batch(const Forward& problem, int channel, Real mean, Real variance) {
+FATOPS_INLINE void record_statistics(const Forward& problem, int channel, Real mean, Real variance) {
+  if (!problem.saved.mean.values) return;
   problem.saved.mean.store(channel, mean);
   problem.saved.variance.store(channel, variance);
   problem.saved.weight.store(channel, problem.statistics.weight.load<Real>(channel, 1));
   problem.saved.bias.store(channel, problem.statistics.bias.load<Real>(channel));
-  if (problem.rows == 0) return;
+  if (!problem.from_batch || problem.rows == 0) return;
   const auto share = static_cast<Real>(problem.momentum), rows = static_cast<Real>(problem.rows);
   const Real unbiased = variance * (rows / greater<Real>(rows - 1, 1));
   problem.running_mean.store(channel, (1 - share) * problem.running_mean.load<Real>(channel) + share * mean);

@@ -187,8 +187,8 @@ void launch_phases(const Pass& problem, Call& call, bool reduces, bool writes_ro
     slabs.row_threads = 1 << log2_ceil(lesser(problem.channels, kTile) / (is_whole ? kPerVector<T> : 1));
     const int blocks = call.gpu().multiprocessors * tuning::kBlocksPerSm;
     const int64_t most = lesser<int64_t>(blocks / slabs.tiles, ceil_div(problem.rows, tuning::kMinSlabRows));
-    slabs.count =
-        reduces && problem.rows <= tuning::kMaxRowsForOneLaunch ? 1 : static_cast<int>(greater<int64_t>(most, 1));
+    const bool is_one_slab = reduces ? problem.rows <= tuning::kMaxRowsForOneLaunch : !writes_rows;
+    slabs.count = is_one_slab ? 1 : static_cast<int>(greater<int64_t>(most, 1));
     slabs.rows = ceil_div(problem.rows, slabs.count);
     const bool takes_two = reduces && slabs.count > 1;
     slabs.partials = call.scratch<Partial<Accumulator<T>>>(takes_two ? int64_t{slabs.count} * problem.channels : 0);

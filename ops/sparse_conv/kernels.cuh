@@ -36,11 +36,12 @@ class TensorGather {
 // The same for every image and dtype. `problem.b` is [volume, k, n].
 void launch_portable_gather(const GatherProblem& problem, DType dtype, const GatherPlan& plan, const Call& call);
 
-// Where the blocks of the weight's gradient find their slices of the pair lists, and leave their sums.
+// How the blocks of the weight's gradient cut the pair lists, and where they leave their sums.
 struct PairSlices {
-  const int* starts;      // [volume + 1]: each offset's first slice, and then the number of slices.
-  void* partials;         // [slices, in_channels, out_channels], in the accumulator type.
-  bool starts_are_ready;  // Otherwise the kernel just before writes them.
+  int most;                 // Of all the lists together.
+  int* starts;              // [volume + 1] gets each offset's first slice, and then the number of slices.
+  void* partials;           // [slices, in_channels, out_channels], in the accumulator type.
+  bool operands_are_ready;  // Otherwise the kernel just before may write them.
 };
 
 // The gradients of the weight and the bias.
@@ -48,9 +49,7 @@ class WeightGradient {
  public:
   WeightGradient(const WeightProblem& problem, const WeightPlan& plan, Call& call);
 
-  // `slice_lists` must be the first of the chain. The features' gradient may come between the two, and the slices then
-  // fill the multiprocessors that its last tiles leave idle.
-  void slice_lists(const Call& call, PdlChain& chain) const;
+  // After the features' gradient, its slices fill the multiprocessors that the last tiles of that leave idle.
   void run(const Call& call, PdlChain& chain, bool follows_tensor_gather) const;
 
  private:

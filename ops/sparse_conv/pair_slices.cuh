@@ -54,6 +54,24 @@ class PairSlice {
   int length_ = 0;
 };
 
+// For the whole warp: the length of slices with which the lists have at most `slices.most` together.
+__device__ __forceinline__ int slice_length(const WeightProblem& problem, const PairSlices& slices) {
+  int64_t total = 0;
+  FATOPS_KEEP_LOOP
+  for (int offset = warp_lane(); offset < problem.volume; offset += kWarpSize) total += problem.count(offset);
+  const int64_t even = ceil_div<int64_t>(sum_over_lanes(total), slices.most - problem.volume);
+  return round_up(greater(static_cast<int>(lesser<int64_t>(even, problem.capacity)), 1), tuning::kPairsPerTurn);
+}
+
+__device__ __forceinline__ int sum_of_earlier_lanes(int own) {
+  int through = own;
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const int lower = __shfl_up_sync(kWholeWarp, through, distance);
+    if (warp_lane() >= distance) through += lower;
+  }
+  return through - own;
+}
+
 // What one block sums.
 struct WeightTile {
   int slot;  // Of its partial sums: the slice's number among those of all the lists.
@@ -69,19 +87,24 @@ struct WeightTile {
     slot = static_cast<int>(blockIdx.x / tiles);
     first_row = static_cast<int>(blockIdx.x % tiles / tiles_n * tile_m);
     first_column = static_cast<int>(blockIdx.x % tiles_n * tile_n);
-    if (!slices.starts_are_ready) pdl_wait();
+    if (!slices.operands_are_ready) pdl_wait();
     pdl_launch_dependents();
-    // The offset is the last whose first slice is not after this one. A warp searches 32 ways at a time.
-    int offset = 0, start = 0, step = 1;
-    while (step * kWarpSize <= problem.volume) step *= kWarpSize;
-    for (; step > 0; step /= kWarpSize) {
-      const int probe = offset + warp_lane() * step;
-      const int own = probe <= problem.volume ? __ldcg(slices.starts + probe) : INT32_MAX;
-      const int lane = __popc(__ballot_sync(kWholeWarp, own <= slot)) - 1;
-      offset += lane * step;
-      start = __shfl_sync(kWholeWarp, own, lane);
+    // Only the GPU knows the lists' lengths. Every warp cuts them alike, a list to a lane, which saves a launch.
+    const int length = slice_length(problem, slices);
+    const bool lists_starts = global_thread() < kWarpSize;
+    FATOPS_KEEP_LOOP
+    for (int first = 0, before = 0; first <= problem.volume && (before <= slot || lists_starts); first += kWarpSize) {
+      const int offset = first + warp_lane();
+      const int own = offset < problem.volume ? ceil_div(problem.count(offset), length) : 0;
+      const int start = before + sum_of_earlier_lanes(own);
+      if (lists_starts && offset <= problem.volume) slices.starts[offset] = start;
+      if (const unsigned holder = __ballot_sync(kWholeWarp, within(slot - start, own)); holder != 0) {
+        const int lane = __ffs(static_cast<int>(holder)) - 1;
+        slice = {problem, first + lane, slot - __shfl_sync(kWholeWarp, start, lane),
+                 __shfl_sync(kWholeWarp, own, lane)};
+      }
+      before = __shfl_sync(kWholeWarp, start + own, kWarpSize - 1);
     }
-    if (offset < problem.volume) slice = {problem, offset, slot - start, __ldcg(slices.starts + offset + 1) - start};
   }
 
   // The partial sums of one input channel.

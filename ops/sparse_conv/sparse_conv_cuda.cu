@@ -39,7 +39,6 @@ void convolve_cuda(const Problem& problem, Call& call) {
   if (plan.gather.math != Math::portable) {
     const TensorGather gather(problem, plan.gather, call);
     if (!call.start(plan.name)) return;
-    weight_gradient.slice_lists(call, chain);
     gather.run(call, chain);
     return weight_gradient.run(call, chain, true);
   }
@@ -48,7 +47,6 @@ void convolve_cuda(const Problem& problem, Call& call) {
   if (plan.uses_cublas) return multiply_with_cublas(gather, problem.dtype, plan.name, call);
   if (!call.start(plan.name)) return;
   if (gather.d) launch_portable_gather(gather, problem.dtype, plan.gather, call);
-  weight_gradient.slice_lists(call, chain);
   weight_gradient.run(call, chain, false);
 }
 

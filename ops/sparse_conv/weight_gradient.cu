@@ -12,29 +12,6 @@ constexpr int kSumThreads = 256;
 // Sums wait for memory, so they should fill a multiprocessor: 2048 threads where it has that many.
 constexpr int kSumBlocksPerSm = FATOPS_ARCH <= 70 || (FATOPS_ARCH % 10 == 0 && FATOPS_ARCH <= 100) ? 8 : 4;
 
-// Only the GPU knows the lists' lengths, so it cuts them. `starts` [volume + 1] gets each offset's first slice, and
-// then the number of slices, which is at most `slices`. One warp.
-__global__ void slice_lists_kernel(const WeightProblem problem, int slices, int* starts) {
-  pdl_launch_dependents();
-  int64_t total = 0;
-  for (int offset = warp_lane(); offset < problem.volume; offset += kWarpSize) total += problem.count(offset);
-  const int64_t even = ceil_div<int64_t>(sum_over_lanes(total), slices - problem.volume);
-  const auto length = static_cast<int>(
-      round_up<int64_t>(greater<int64_t>(lesser<int64_t>(even, problem.capacity), 1), tuning::kPairsPerTurn));
-  int before = 0;
-  for (int first = 0; first <= problem.volume; first += kWarpSize) {
-    const int offset = first + warp_lane();
-    const int own = offset < problem.volume ? ceil_div(problem.count(offset), length) : 0;
-    int through = own;
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const int lower = __shfl_up_sync(kWholeWarp, through, distance);
-      if (warp_lane() >= distance) through += lower;
-    }
-    if (offset <= problem.volume) starts[offset] = before + through - own;
-    before += __shfl_sync(kWholeWarp, through, kWarpSize - 1);
-  }
-}
-
 template <typename T, int N>
 __global__ void __launch_bounds__(kPortableThreads)
     portable_weight_kernel(const WeightProblem problem, const PairSlices slices) {
@@ -160,11 +137,6 @@ WeightGradient::WeightGradient(const WeightProblem& problem, const WeightPlan& p
   starts_ = call.scratch<int>(problem.volume + 1);
 }
 
-void WeightGradient::slice_lists(const Call& call, PdlChain& chain) const {
-  if (problem_.grad_weight)
-    launch(call, slice_lists_kernel, chain.next({1, kWarpSize}), problem_, plan_.slices, starts_);
-}
-
 void WeightGradient::run(const Call& call, PdlChain& chain, bool follows_tensor_gather) const {
   const DType sum_dtype = accumulator_dtype(problem_.dtype);
   const auto sum_rows = [&](const RowSums& sums, bool redoes_non_finite) {
@@ -179,7 +151,7 @@ void WeightGradient::run(const Call& call, PdlChain& chain, bool follows_tensor_
     const auto launch_slices = plan_.kernel == WeightKernel::wide     ? launch_wide_weight
                                : plan_.kernel == WeightKernel::narrow ? launch_narrow_weight
                                                                       : launch_portable_weight;
-    launch_slices(problem_, plan_, {starts_, partials_, follows_tensor_gather}, call);
+    launch_slices(problem_, plan_, {plan_.slices, starts_, partials_, follows_tensor_gather}, call);
     // A missing pair is zeros in both operands, so only the rounding of fp32 operands can spoil an infinity.
     sum_rows({{partials_, sum_dtype},
               plan_.slices,

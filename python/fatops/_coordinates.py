@@ -269,34 +269,27 @@ class _Links:
         return table.get(), pairs.get()
 
     def start(self, *indices: int) -> None:
-        """Builds parts ahead of their use, unless they could not be kept."""
+        """Builds parts ahead of their use, unless they could not be kept. It goes through `Cached.build`."""
         rows = self.maps[0]._cached
         if not rows.is_capturing(rows.value[0]):
-            rows.complete(self._build, indices)
+            self._build(indices)
 
     def _build(self, indices: Sequence[int]) -> list[Any]:
         """The library decides what else those parts need, and whether a table can serve as its own reverse."""
         values = [part and part.get() for part in self.parts]
         wanted = [index in indices and values[index] is None for index in (1, 0, _PAIRS)]
-        fine, coarse = (rows._arrays()[:2] for rows in self.maps)
+        rows, shifts = self.maps[0]._cached, self.displacements
+        fine, coarse = rows.get(), self.maps[1]._cached.get()
         known = (None, None) if values[1] is None else values[1][:2]
         built = backend_of("coordinates", fine[0]).run_function(
-            _native.complete_kernel_map,
-            *fine,
-            *coarse,
-            *known,
-            self.displacements.flat,
-            self.displacements.stride,
-            wanted,
+            _native.complete_kernel_map, *fine[:2], *coarse[:2], *known, shifts.flat, shifts.stride, wanted
         )
-        kind = type(self.maps[0]._cached)
-        is_kept = not kind.is_capturing(fine[0])
-        parts = (NeighborTable(*built[2:5]), NeighborTable(built[0], built[1], False), tuple(built[5:]))
-        for index, value in enumerate(parts):
+        is_kept = not rows.is_capturing(fine[0])
+        for index, value in enumerate((built[2:5], (*built[:2], False), built[5:])):
             if values[index] is None and value[0] is not None:
-                values[index] = value
+                values[index] = tuple(value) if index == _PAIRS else NeighborTable(*value)
                 if is_kept:
-                    self.parts[index] = kind(value)
+                    self.parts[index] = type(rows)(values[index])
         return [values[index] for index in indices]
 
 

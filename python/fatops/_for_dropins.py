@@ -22,7 +22,7 @@ from fatops.sparse._cache import Family, Stride
 from fatops.sparse._checks import as_index, as_numbers
 from fatops.sparse._data import as_positions, as_tensor
 from fatops.sparse._dense import as_corner, dense_index, dense_rows, expect_dense, grid_coordinates
-from fatops.sparse._fused import fused_layers
+from fatops.sparse._fused import fused_block
 from fatops.sparse._inner import RELU, is_unobserved
 from fatops.sparse._layers import activate
 from fatops.sparse._links import winning_rows
@@ -97,7 +97,7 @@ __all__ = [
     "expect_shape",
     "expect_tensor",
     "filter_size",
-    "fused_layers",
+    "fused_block",
     "grid_coordinates",
     "is_compiling",
     "is_differentiated",

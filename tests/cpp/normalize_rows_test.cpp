@@ -87,6 +87,17 @@ TEST_P(NormalizeRows, MatchesOnRandomProblems) {
                   : ChannelStatistics{means, variances, {}, {}, 0.25},
         result);
     EXPECT_TRUE(is_close(result, expected));
+    if (!is_affine) return;
+
+    const Operand statistics = output({4, channels}, sum_dtype()), batches = to_array({{1}, {6}}, DType::i64, device());
+    const Operand frozen = draw.one_in(2) ? output({rows, channels}) : Operand{};
+    run(batch_norm_rows, input(features), BatchNormLayer{weights, biases, means, variances, batches, 0.5, 0.25, true},
+        NormEpilogue{}, statistics, frozen);
+    EXPECT_TRUE(!frozen.view().present() || is_close(frozen, expected));
+    EXPECT_TRUE(is_close(means, mean));
+    EXPECT_EQ(to_tensor(batches)[0], 6);
+    run(normalize_rows, input(features), unpack_statistics(statistics, 0.25), result);
+    EXPECT_TRUE(is_close(result, expected));
   });
 }
 
@@ -156,7 +167,7 @@ TEST_P(NormalizeRows, GradientsMatchOnRandomProblems) {
     const Operand grad_residual = layer.has_residual && !draw.one_in(4) ? output(shape) : Operand{};
     const Operand grad_weight = output({channels}, sum_dtype()), grad_bias = output({channels});
     run(batch_norm_rows_backward, input(grad_output),
-        BatchNormSaved{features, unpack_statistics(statistics, Reference::kEpsilon), from_batch, layer.activation,
+        BatchNormSaved{features, unpack_statistics(statistics, Reference::kEpsilon), !from_batch, layer.activation,
                        Reference::kSlope, layer.has_residual ? result.view() : View{}},
         BatchNormGradients{grad_features, grad_weight, grad_bias, grad_residual});
     EXPECT_TRUE(!grad_features.view().present() || is_close(grad_features, expected));
@@ -190,10 +201,12 @@ TEST_P(NormalizeRows, NamesTheWrongArgument) {
                           "activation must be linear, relu or lrelu"));
   const Operand statistics = output({4, 4}, sum_dtype()), counts = output({2}, DType::i64);
   EXPECT_TRUE(is_rejected(batch_norm_rows(rows, {{}, {}, five}, {}, statistics, rows, {}), "running_mean must have"));
+  EXPECT_TRUE(is_rejected(batch_norm_rows(rows, {{}, {}, four, {}, {}, 0, 0, true}, {}, statistics, rows, {}),
+                          "running_variance must"));
   EXPECT_TRUE(is_rejected(batch_norm_rows(rows, {{}, {}, {}, {}, counts}, {}, statistics, rows, {}),
                           "batches must have one element, got shape [2]"));
   EXPECT_TRUE(
-      is_rejected(batch_norm_rows_backward(rows, {rows, {four, four}, true, Activation::relu}, {{}, {}, {}, rows}, {}),
+      is_rejected(batch_norm_rows_backward(rows, {rows, {four, four}, false, Activation::relu}, {{}, {}, {}, rows}, {}),
                   "output must be given"));
 }
 

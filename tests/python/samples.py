@@ -86,7 +86,8 @@ def sample_call(name, convert):
     kernel_map = fatops.KernelMap(fatops.CoordinateMap(convert(torch.randint(0, 4, (90, 3), generator=generator))))
     if name == "transposed_sparse_conv":
         kernel_map = kernel_map.transpose()
-    operands = draw((len(kernel_map.input), 8), (9, 8, 4), (4,))
+    # A bias of two axes takes the general route, on which the operator is given every table.
+    operands = draw((len(kernel_map.input), 8), (9, 8, 4), (4,) if name == "sparse_conv" else (1, 4))
     return lambda features, weight, bias: fatops.sparse_conv(features, weight, kernel_map, bias), operands
 
 
@@ -126,11 +127,18 @@ def run_every_operator(device):
     cells = torch.randint(0, 4, (40, 3), generator=generator).to(device)
     results += fatops.CoordinateMap(cells).corners(cells + 0.25, torch.float32)
     features, mean, variance = (torch.rand(shape, generator=generator).to(device) for shape in ((40, 3), 3, 3))
-    output, statistics = normalize_rows.BATCH(features, mean, variance)
+    output, statistics = normalize_rows.BATCH(features, None, mean, variance)
     results += [normalize_rows.KNOWN(features, mean, variance), output, normalize_rows.OUTPUT(features, statistics)]
-    table = fatops.KernelMap(fatops.CoordinateMap(cells))._forward_table()
+    rows = fatops.CoordinateMap(cells)
+    table, tables = fatops.KernelMap(rows)._operands(True)
     kernel = torch.rand(9, 3, 3, generator=generator).to(device)
-    results += normalize_rows.AFTER_CONVOLUTION(features, kernel, *[None] * 3, mean, variance, None, *table[:2])[:2]
+    layer = (features[: len(rows)], kernel)
+    after, *saved = normalize_rows.AFTER_CONVOLUTION(*layer, None, mean, variance, *[None] * 3, *table[:2])
+    results += [
+        after,
+        *saved,
+        *normalize_rows.THROUGH_CONVOLUTION(after, *saved, None, *layer, *tables[:6], *[None] * 4, tables[6]),
+    ]
     results += normalize_rows.BACKWARD(output, features, statistics)
     # The C API's single steps, which Python's maps take in one call.
     rows, table, *_ = BUILD_MAP(cells, None, None, None, ())

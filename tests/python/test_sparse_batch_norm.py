@@ -16,6 +16,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from fatops import sparse
+from fatops._ops.sparse_conv_eager import CAN_HIDE_TABLES
 from fatops.sparse import _deferred
 
 pytestmark = pytest.mark.usefixtures("poisoned")
@@ -26,6 +27,7 @@ on_gpu = pytest.mark.parametrize("device", ["cuda"], indirect=True)
 @pytest.fixture(autouse=True)
 def _even_small_outputs_wait(monkeypatch):
     monkeypatch.setattr(_deferred, "_MIN_ELEMENTS_IN_EVALUATION", 0)
+    monkeypatch.setattr(_deferred, "_MIN_ELEMENTS_IN_TRAINING", 0)
 
 
 class Scene:
@@ -375,33 +377,73 @@ def test_the_drop_ins_blocks_make_one_call_for_each_norm(ME, device, launches, m
         with torch.set_grad_enabled(has_gradients), torch.autocast(device, torch.bfloat16, mode == "autocast"):
             x = ME.SparseTensor(features.bfloat16() if mode == "autocast" else features, coordinates)
             y = network(x).F
-        if network is model:
-            assert sum("norm" in name for name in launches) == sum(
-                "running_mean" in name for name in model.state_dict()
-            )
+        if network is model and kind != "bare" and CAN_HIDE_TABLES:
+            norms = [module for module in model.modules() if isinstance(module, nn.BatchNorm1d)]
+            assert launches == ["sparse_conv_batch_norm"] * len(norms)
         outcomes.append([y, *network.state_dict().values()])
-        for _ in range(2 if has_gradients else 0):
-            outcomes[-1] += torch.autograd.grad(
-                y.float().sin().sum(), [features, *network.parameters()], retain_graph=True
-            )
+        for again in [True, False] if has_gradients else []:
+            inputs = [features, *network.parameters()]
+            outcomes[-1] += torch.autograd.grad(y.float().sin().sum(), inputs, retain_graph=again)
     for ours, truth in zip(*outcomes):
         assert ours.dtype == truth.dtype
         assert (ours - truth).float().norm() <= (0.05 if mode == "autocast" else 1e-4) * truth.float().norm()
 
 
-@needs_recent
-def test_a_blocks_gradients_may_have_history_be_batched_or_be_checkpointed(ME):
-    model, twin, features, coordinates = residual_block(ME, "identity", "cpu")
-    outcomes, many = [], torch.randn(2, len(features), 8)
-    for network in (model, twin):
-        x = ME.SparseTensor(features, coordinates)
-        y = network(x).F
-        first = torch.autograd.grad(y.square().sum(), network.norm2.bn.weight, create_graph=True)[0]
-        outcomes.append([*torch.autograd.grad(first.square().sum(), network.conv2.kernel, retain_graph=True)])
-        outcomes[-1] += torch.autograd.grad(y, features, many, is_grads_batched=True, retain_graph=True)
-        outcomes[-1] += torch.autograd.grad(checkpoint(network, x, use_reentrant=False).F, features, many[0])
+def assert_alike(outcomes):
+    assert len(outcomes[0]) == len(outcomes[1])
     for ours, truth in zip(*outcomes):
         assert (ours - truth).norm() <= 1e-4 * truth.norm()
+
+
+@pytest.mark.parametrize("kind", ["identity", "wider", "strided"])
+def test_any_one_input_of_a_block_may_be_the_only_one_to_learn(ME, device, kind):
+    model, twin, features, coordinates = residual_block(ME, kind, device)
+    outcomes = [[], []]
+    for network, outcome in zip((model, twin), outcomes):
+        inputs = [features, *network.parameters()]
+        for chosen in inputs:
+            for tensor in inputs:
+                tensor.requires_grad_(tensor is chosen)
+            outcome += torch.autograd.grad(network(ME.SparseTensor(features, coordinates)).F.sin().sum(), chosen)
+    assert_alike(outcomes)
+
+
+@needs_recent
+@pytest.mark.parametrize("kind", ["identity", "wider"])
+def test_a_blocks_gradients_may_have_history_be_batched_checkpointed_or_watched(ME, device, kind):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    model, twin, features, coordinates = residual_block(ME, kind, device)
+    outcomes, many = [[], []], torch.randn(2, len(features), 8, device=device)
+    for network, outcome in zip((model, twin), outcomes):
+        x, weight = ME.SparseTensor(features, coordinates), network.norm2.bn.weight
+        weight.register_hook(lambda grad: 2 * grad)
+        y = network(x).F
+        first = torch.autograd.grad(y.square().sum(), weight, create_graph=True)[0]
+        outcome += [first, *torch.autograd.grad(first.square().sum(), network.conv2.kernel, retain_graph=True)]
+        outcome += torch.autograd.grad(y, features, many, is_grads_batched=True, retain_graph=True)
+        with FlopCounterMode(display=False):
+            outcome += torch.autograd.grad(y, list(network.parameters()), many[1])
+        outcome += torch.autograd.grad(checkpoint(network, x, use_reentrant=False).F, features, many[0])
+        with torch.autograd.graph.save_on_cpu():
+            y = network(x).F
+        outcome += [*torch.autograd.grad(y, features, many[0]), *(array.double() for array in network.buffers())]
+    assert_alike(outcomes)
+
+
+@pytest.mark.parametrize(
+    ("name", "layer", "message"),
+    [
+        ("conv2", lambda ME: ME.MinkowskiConvolution(5, 8, 3, dimension=2), "the layer's 5 channels, got 8"),
+        ("norm1", lambda ME: ME.MinkowskiBatchNorm(5), "the layer's 5 channels, got 8"),
+        ("conv1", lambda ME: ME.MinkowskiConvolution(8, 8, 3, 2, dimension=2), "one coordinate map key"),
+    ],
+)
+def test_a_block_raises_its_layers_errors(ME, name, layer, message):
+    model, _, features, coordinates = residual_block(ME, "identity", "cpu")
+    setattr(model, name, layer(ME))
+    with pytest.raises(ValueError, match=message):
+        model(ME.SparseTensor(features, coordinates))
 
 
 def test_every_hook_in_a_block_sees_its_own_layers_result(ME):

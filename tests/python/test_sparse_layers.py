@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch import nn
 from torch.nn import functional as dense
 from torch.testing import assert_close
 
-from fatops import sparse
+from fatops import _native, sparse
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 
@@ -165,12 +166,14 @@ def test_fields_reduce_onto_cells_and_come_back(device, reduction, cells):
     assert field.voxelize(reduction=reduction, onto=other.key).features[:, 0].tolist() == [0, cells[0]]
 
 
-def test_maps_are_built_once_for_layers_directions_and_transposes(launches):
+def test_maps_are_built_once_for_layers_directions_and_transposes(monkeypatch):
+    builders = [mock.Mock(wraps=getattr(_native, name)) for name in ("build_map", "complete_kernel_map")]
+    monkeypatch.setattr(_native, "build_map", builders[0])
+    monkeypatch.setattr(_native, "complete_kernel_map", builders[1])
     same = [sparse.Convolution(3, 3, dimension=2, transposed=flag) for flag in (False, False, True)]
     down, up = (sparse.Convolution(3, 3, 2, 2, dimension=2, transposed=flag) for flag in (False, True))
     with_gradients(nn.Sequential(*same, down, up, down, up, sparse.Pooling("max", 3, dimension=2)), sample())
-    calls = [name for name in launches if name in ("build_coordinate_map", "find_neighbors", "list_pairs")]
-    assert sorted(calls) == ["build_coordinate_map"] * 2 + ["find_neighbors"] * 3 + ["list_pairs"] * 2
+    assert [builder.call_count for builder in builders] == [2, 2]
 
 
 def test_a_kept_loss_holds_no_map(device):

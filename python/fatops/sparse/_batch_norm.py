@@ -3,115 +3,122 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled, nn
 
+from fatops import _native
 from fatops._backends.tensors import TORCH
-from fatops._backends.tracing import are_plain, is_vectorized
+from fatops._backends.tracing import are_plain, is_compiling, is_vectorized, route
 from fatops._images import selected_image
 from fatops._ops.normalize_rows import BACKWARD, BATCH, KNOWN, OUTPUT
 from fatops._ops.sparse_conv_eager import direct_apply
-from fatops.sparse._inner import LINEAR, Activation, is_unobserved
+from fatops.sparse._inner import LINEAR, Activation, unobserved_state
 from fatops.sparse._synchronized import SynchronizedNorm
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 @functools.lru_cache(maxsize=None)
-def _has_kernels(device: torch.device) -> bool:
-    return device.type == "cpu" or (device.type == "cuda" and selected_image("sparse_conv", str(device)).kind != "cpu")
+def has_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+    if device.type == "cuda":
+        return dtype in _FLOATS and selected_image("sparse_conv", str(device)).kind != "cpu"
+    return dtype in _FLOATS and device.type == "cpu"
 
 
 class NormCall:
     """One call of a norm, with the module's state as it was then. `of` makes one.
 
     Attributes:
-        running: The running mean and variance and the count of batches, where the call reads or updates them.
+        arrays: The weight and the bias; then the running mean and variance and the count of batches, where the call
+            reads or updates them.
+        frozen: Whether it normalises with the running statistics.
         statistics: [4, C], once `measure` or `output` has run: the mean, variance, weight and bias that were used.
     """
 
-    __slots__ = ("bias", "eps", "from_batch", "momentum", "running", "statistics", "weight")
-    weight: Tensor | None
-    bias: Tensor | None
-    running: tuple[Any, Any, Any]
-    statistics: Any
-    from_batch: bool
+    __slots__ = ("arrays", "channels", "eps", "frozen", "momentum", "statistics")
+    arrays: tuple[Any, Any, Any, Any, Any]
+    channels: int
     eps: float
+    frozen: bool
     momentum: float
+    statistics: Any
 
     @staticmethod
     def of(norm: Any, features: Tensor, channels: int) -> NormCall | None:
         """For an input of `channels`, and otherwise like `features`. None if the module itself must be called."""
+        call = None if is_compiling() else NormCall.read(norm)
+        if call is None or call.channels != channels or route(5, 5, (features, *call.arrays)) is None:
+            return None
+        return call if has_kernels(features.device, features.dtype) else None
+
+    @staticmethod
+    def read(norm: Any) -> NormCall | None:
+        """As `of`, for a caller that looks at the tensors itself."""
         kind = type(norm)
-        if (kind is not nn.BatchNorm1d and (kind is not SynchronizedNorm or norm.training)) or not is_unobserved(norm):
+        is_known = kind is nn.BatchNorm1d or (kind is SynchronizedNorm and not norm.training)
+        own = unobserved_state(norm) if is_known else None
+        if own is None:
             return None
-        learned, buffers = norm._parameters, norm._buffers
-        if len(learned) != 2 or len(buffers) != 3:  # Pruned or reparametrised.
+        call, learned, buffers, training = NormCall(), own["_parameters"], own["_buffers"], own["training"]
+        try:
+            weight, bias = learned["weight"], learned["bias"]
+            mean, variance, count = buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
+        except KeyError:  # Pruned or reparametrised.
             return None
-        weight, bias = learned.get("weight"), learned.get("bias", False)
-        mean, variance = buffers["running_mean"], buffers["running_var"]
-        if not are_plain(features, weight, bias, mean, variance) or "weight" not in learned:
-            return None
-        if features.dtype not in _FLOATS or channels != norm.num_features or not _has_kernels(features.device):
-            return None
-        call = NormCall()
-        call.weight, call.bias, call.statistics = weight, bias, None
-        call.eps, call.momentum, call.from_batch = norm.eps, norm.momentum, norm.training or mean is None
-        if not call.from_batch:
-            call.running = (mean, variance, None)
-        elif call.momentum is None:  # A cumulative average needs the count on the host.
-            return None
-        elif norm.training and norm.track_running_stats:
-            call.running = (mean, variance, buffers["num_batches_tracked"])
+        call.channels, call.eps, call.momentum, call.statistics = own["num_features"], own["eps"], own["momentum"], None
+        call.frozen = not training and mean is not None
+        if call.frozen:
+            call.arrays, call.momentum = (weight, bias, mean, variance, None), 0.0
+        elif training and own["track_running_stats"]:
+            call.arrays = (weight, bias, mean, variance, count)
         else:
-            call.running = (None, None, None)
-        return call if type(call.eps) is float and type(call.momentum) in (float, int, type(None)) else None
+            call.arrays = (weight, bias, None, None, None)
+        # A momentum of None is a cumulative average, which needs the count on the host.
+        return call if type(call.eps) is float and type(call.momentum) in (float, int) else None
 
     def measure(self, features: Tensor) -> None:
         """Does all that depends on the module's state or changes it, so that `output` can come at any later time."""
-        if self.from_batch:
-            arguments = (features, self.weight, self.bias, None, *self.running, self.eps, *LINEAR, self.momentum)
-            self.statistics = TORCH.run(BATCH, (*arguments, (False, True)))[1]
-        else:
-            self.statistics = self._known_statistics()
+        self.statistics = self._run(features, None, LINEAR, (False, True))[1]
         # Only gradients still go to the parameters.
-        self.weight, self.bias = (_if_learning(parameter) for parameter in (self.weight, self.bias))
+        self.arrays = (_if_learning(self.arrays[0]), _if_learning(self.arrays[1]), None, None, None)
 
     def output(self, features: Tensor, residual: Tensor | None, activation: Activation) -> Tensor:
         """activation(norm(features) + residual), for a plain residual of the features' shape, dtype and device."""
-        weight, bias = self.weight, self.bias
+        weight, bias, mean, variance, _ = self.arrays
         if is_grad_enabled():
             for tensor in (features, weight, bias, residual):
                 if tensor is not None and tensor.requires_grad:
                     return _apply(features, weight, bias, residual, self, activation)
-        if self.statistics is None and not self.from_batch:
-            return TORCH.run(KNOWN, (features, *self.running[:2], weight, bias, residual, self.eps, *activation))
+        if self.frozen and self.statistics is None:
+            arguments = (features, mean, variance, weight, bias, residual, self.eps, *activation)
+            return _native.run(TORCH, KNOWN.index, arguments)
         return self._compute(features, residual, activation)
+
+    def recorded_output(
+        self, features: Tensor, weight: Any, bias: Any, residual: Any, activation: Activation
+    ) -> Tensor:
+        """The output again, with its parameters' gradients going to `weight` and `bias`."""
+        return _apply(features, weight, bias, residual, self, activation)
 
     def output_by_torch(self, features: Tensor) -> Tensor:
         """After `measure`, for a compiler, which cannot follow the kernels."""
         mean, variance, *learned = self.statistics.to(_wide(features))
-        weight, bias = (_carrying(value, source) for value, source in zip(learned, (self.weight, self.bias)))
-        if self.from_batch:
+        weight, bias = (_carrying(value, source) for value, source in zip(learned, self.arrays))
+        if not self.frozen:
             mean = variance = None
-        return torch.batch_norm(features, weight, bias, mean, variance, self.from_batch, 0.0, self.eps, False)
+        return torch.batch_norm(features, weight, bias, mean, variance, not self.frozen, 0.0, self.eps, False)
 
-    def _known_statistics(self) -> Tensor:
-        mean, variance, _ = self.running
-        with torch.no_grad(), torch.autocast(mean.device.type, enabled=False):
-            weight = torch.ones_like(mean) if self.weight is None else self.weight
-            return torch.stack([mean, variance, weight, torch.zeros_like(mean) if self.bias is None else self.bias])
+    def _run(self, features: Tensor, residual: Tensor | None, activation: Activation, wanted: Any) -> Any:
+        arguments = (features, residual, *self.arrays, self.eps, *activation, self.frozen, self.momentum, wanted)
+        return _native.run(TORCH, BATCH.index, arguments)
 
     def _compute(self, features: Tensor, residual: Tensor | None, activation: Activation) -> Tensor:
-        if self.statistics is None:
-            if self.from_batch:
-                arguments = (features, self.weight, self.bias, residual, *self.running, self.eps, *activation)
-                output, self.statistics = TORCH.run(BATCH, (*arguments, self.momentum))
-                return output
-            self.statistics = self._known_statistics()
-        return TORCH.run(OUTPUT, (features, self.statistics, residual, self.eps, *activation))
+        if self.statistics is not None:
+            return _native.run(TORCH, OUTPUT.index, (features, self.statistics, residual, self.eps, *activation))
+        output, self.statistics = self._run(features, residual, activation, None)
+        return output
 
 
 def _if_learning(parameter: Tensor | None) -> Tensor | None:
@@ -134,14 +141,23 @@ class fatops_batch_norm_rows(torch.autograd.Function):
     ) -> Tensor:
         output = call._compute(features, residual, activation)
         ctx.save_for_backward(features, weight, None if residual is None or activation is LINEAR else output)
-        ctx.statistics, ctx.attributes = call.statistics, (call.eps, *activation, call.from_batch)
+        ctx.statistics, ctx.attributes = call.statistics, (call.eps, *activation, call.frozen)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         features, weight, output = ctx.saved_tensors
-        is_plain = is_plain_backward(grad, features)
-        return (*norm_gradients(ctx, grad, features, weight, output, ctx.needs_input_grad, is_plain), None, None)
+        wanted = ctx.needs_input_grad
+        if not is_plain_backward(grad, features):
+            return (
+                *_backward_by_torch(grad, features, weight, output, ctx.statistics, ctx.attributes, wanted),
+                None,
+                None,
+            )
+        passes_on = wanted[3] and output is None  # With no activation, the residual's gradient needs no copy.
+        flags = (*wanted[:3], False) if passes_on else wanted
+        gradients = _native.run(TORCH, BACKWARD.index, (grad, features, ctx.statistics, output, *ctx.attributes, flags))
+        return (*gradients[:3], grad if passes_on else gradients[3], None, None)
 
 
 def is_plain_backward(grad: Tensor, saved: Tensor) -> bool:
@@ -149,22 +165,11 @@ def is_plain_backward(grad: Tensor, saved: Tensor) -> bool:
     return not is_grad_enabled() and are_plain(grad, saved) and not is_vectorized(grad) and not grad._is_zerotensor()
 
 
-def norm_gradients(
-    ctx: Any, grad: Tensor, features: Tensor, weight: Any, output: Any, wanted: Sequence[bool], is_plain: bool
-) -> Sequence[Any]:
-    """Those of the features, the weight, the bias and the residual. `ctx` has the statistics and the attributes."""
-    if not is_plain:
-        return _backward_by_torch(grad, features, weight, output, ctx.statistics, ctx.attributes, wanted)
-    if wanted[3] and output is None:  # With no activation, the residual's gradient needs no copy.
-        return (*norm_gradients(ctx, grad, features, weight, None, (*wanted[:3], False), True)[:3], grad)
-    return TORCH.run(BACKWARD, (grad, features, ctx.statistics, output, *ctx.attributes, wanted))
-
-
 def _backward_by_torch(
     grad: Tensor, features: Tensor, weight: Any, output: Any, statistics: Tensor, attributes: Any, wanted: Any
 ) -> list[Tensor | None]:
     """For second derivatives, and for whatever watches a backward pass."""
-    eps, activation, slope, from_batch = attributes
+    eps, activation, slope, frozen = attributes
     wide = _wide(features)
     mean, variance, scale, bias = statistics.to(wide)
     rows, inverse = features.to(wide), (variance + eps).rsqrt()
@@ -173,7 +178,7 @@ def _backward_by_torch(
             output = torch.addcmul(bias, rows.detach() - mean, inverse * scale).to(features.dtype)
         grad = torch.where(output <= 0, grad * slope if slope else torch.zeros_like(grad), grad)
     gradients = torch.ops.aten.native_batch_norm_backward(
-        grad.to(wide), rows, _carrying(scale, weight), mean, variance, mean, inverse, from_batch, eps, [True] * 3
+        grad.to(wide), rows, _carrying(scale, weight), mean, variance, mean, inverse, not frozen, eps, [True] * 3
     )
     return [gradient if flag else None for gradient, flag in zip((*gradients, grad), wanted)]
 

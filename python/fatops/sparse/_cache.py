@@ -102,15 +102,17 @@ class MapCache:
         """A copy of the coordinates of a map, or of the points of a field."""
         return self._points(key).clone()
 
-    def pairs(self, input: MapKey, output: MapKey, window: Window, transposed: bool = False) -> KernelMap:
-        """The kernel map of a layer. One that goes the other way shares its arrays."""
+    def pairs(
+        self, input: MapKey, output: MapKey, window: Window, transposed: bool = False, backward: bool = False
+    ) -> KernelMap:
+        """The kernel map of a layer. One that goes the other way shares its arrays. `backward` is `KernelMap`'s."""
         self.expect_dimension(window)
         fine, coarse = (output, input) if transposed else (input, output)
         derived, entry = self._slot("pairs", fine, coarse, window.pattern)
         found = derived.get(entry)
         if found is None:
             rows = self[fine]
-            built = KernelMap._of(rows, self[coarse], window.displacements(rows.tensor_stride), transposed)
+            built = KernelMap._of(rows, self[coarse], window.displacements(rows.tensor_stride), transposed, backward)
             derived[entry] = built.transpose() if transposed else built
             return built
         return found.transpose() if transposed else found

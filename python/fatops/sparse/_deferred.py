@@ -31,6 +31,7 @@ Modes = Tuple[bool, bool]
 
 # In evaluation, waiting costs a launch to copy the parameters. That pays where the passes that it saves take longer.
 _MIN_ELEMENTS_IN_EVALUATION = 2**22
+_MIN_ELEMENTS_IN_TRAINING = 2**22
 _read_directly: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -68,7 +69,7 @@ class Deferred(NamedTuple):
     @staticmethod
     def start(module: Any, call: NormCall, features: Tensor, seal: Seal | None) -> Deferred | None:
         """None if the output must be written now."""
-        if not call.from_batch and features.numel() < _MIN_ELEMENTS_IN_EVALUATION:
+        if features.numel() < (_MIN_ELEMENTS_IN_EVALUATION if call.frozen else _MIN_ELEMENTS_IN_TRAINING):
             return None
         if seal is None or not seal.is_intact or module in _read_directly:
             return None

@@ -1,4 +1,4 @@
-"""A convolution, a batch norm, a sum and an activation as one call and one autograd node.
+"""Convolutions with their batch norms, sums and activations: a call for each, and one autograd node for a block.
 
 It serves blocks that know their own layers. On one scan the host is slower than the GPU, and most of its time goes
 into the calls of modules, operators and autograd Functions.
@@ -6,120 +6,231 @@ into the calls of modules, operators and autograd Functions.
 
 from __future__ import annotations
 
-from typing import Any
+import enum
+from typing import Any, Callable, Optional, Sequence, Tuple
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor, is_grad_enabled, nn
 
+from fatops import _native
 from fatops._backends.tensors import TORCH
-from fatops._backends.tracing import PLAIN_TYPES
+from fatops._backends.tracing import is_compiling, route
+from fatops._cached.with_torch import CachedTensors
 from fatops._coordinates import ConvolutionOperands, KernelMap
-from fatops._ops import sparse_conv
-from fatops._ops.normalize_rows import AFTER_CONVOLUTION
-from fatops._ops.sparse_conv_eager import CAN_HIDE_TABLES, convolution_gradients, direct_apply
-from fatops.sparse._batch_norm import NormCall, is_plain_backward, norm_gradients
-from fatops.sparse._inner import LINEAR, Activation, activation_of, is_unobserved
-from fatops.sparse._layers import BatchNorm, Convolution, Pointwise
+from fatops._ops.normalize_rows import AFTER_CONVOLUTION, BACKWARD, THROUGH_CONVOLUTION
+from fatops._ops.sparse_conv import convolve_over
+from fatops._ops.sparse_conv_eager import CAN_HIDE_TABLES, direct_apply, keeps_graph
+from fatops.sparse._batch_norm import NormCall, has_kernels, is_plain_backward
+from fatops.sparse._inner import LINEAR, Activation, activation_of, unobserved_state
+from fatops.sparse._layers import BatchNorm, Pointwise
 from fatops.sparse._tensor import SparseTensor
-from fatops.sparse.functional import convolve
 
+Layer = Tuple[Tensor, Optional[ConvolutionOperands], NormCall, Activation]
+"""A kernel, its tables unless it has one cell, and what follows it."""
+
+
+class Shortcut(enum.Enum):
+    """What is added before a block's last activation."""
+
+    NONE = enum.auto()
+    INPUT = enum.auto()
+    LAST_LAYER = enum.auto()
+    """The last layer reads the block's input, and adds the result of the others."""
+
+
+_NONE, _INPUT, _LAST_LAYER = Shortcut  # Looking a member up takes as long as a call.
 # Tools patch classes too.
 _NORM_FORWARD, _POINTWISE_FORWARD = BatchNorm.forward, Pointwise.forward
 # Which of the output, the convolution's own result and the statistics are wanted.
 _OUTPUT, _OUTPUT_AND_STATISTICS = (True, False, False), (True, False, True)
+_NO_TABLE = (None, None, False)
 
 
-def fused_layers(conv: Convolution, norm: Any, pointwise: Any, x: Any, residual: Any = None) -> SparseTensor | None:
-    """`pointwise(norm(conv(x)) + residual)`, where `pointwise` and `residual` may be None.
+def fused_block(
+    x: Any, branch: list[Any], shortcut: Any, pointwise: Any, convolution_forward: Callable[..., Any]
+) -> SparseTensor | None:
+    """A residual block. None if its modules must be called: if one has hooks, for example, or an error to raise.
 
-    It does nothing and returns None if the modules must be called: if one has hooks, for example, or an error to raise.
-    The caller vouches that calling `conv` is `convolve` with its attributes.
+    Args:
+        branch: Convolutions and norms in turn. `pointwise` follows each norm, but the last one only after the sum.
+        shortcut: None, or a `Sequential` of a convolution and a norm.
+        convolution_forward: A `forward` that is `convolve` with the module's attributes.
     """
-    activation: Activation | None = LINEAR
-    if pointwise is not None:
-        is_usual = type(pointwise).forward is _POINTWISE_FORWARD and is_unobserved(pointwise)
-        activation = activation_of(pointwise._modules.get("module")) if is_usual else None
-    if activation is None or type(norm).forward is not _NORM_FORWARD or not isinstance(x, SparseTensor):
+    if is_compiling() or not isinstance(x, SparseTensor):
         return None
-    kernel, bias = conv._parameters.get("kernel"), conv._parameters.get("bias", False)
-    if kernel is None or type(kernel) not in PLAIN_TYPES or not is_unobserved(conv) or not is_unobserved(norm):
-        return None
-    shape = kernel.shape
-    call = NormCall.of(norm._modules.get("bn"), x._array, shape[-1]) if bias is None and not conv.expand else None
-    if call is None or kernel.is_neg():
-        return None
-
-    is_product = len(shape) == 2
-    key, pairs, rows = (x.key, None, len(x)) if is_product else x.manager._route(x.key, conv.window, conv.transposed)
-    features = TORCH.autocast(x._read())
-    output_rows = rows if pairs is None or key is x.key else len(pairs.output)
-    if features.shape != (rows, shape[-2]) or (call.from_batch and output_rows < 2):
-        return None
-    added = None
-    if residual is not None:
-        if not x._can_add(residual, key, features, (output_rows, shape[-1])):
+    own = _plain_state(pointwise, _POINTWISE_FORWARD)
+    activation = own and activation_of(own["_modules"].get("module"))
+    if shortcut is not None:
+        own = unobserved_state(shortcut) if type(shortcut) is nn.Sequential else None
+        if own is None or len(own["_modules"]) != 2:
             return None
-        added = residual._read()
+        branch = [*branch, *own["_modules"].values()]
+    features = x._read()
+    if not activation or features.ndim != 2:
+        return None
 
-    output = None if pairs is None else convolve_and_normalize(features, kernel, pairs, call, activation, added)
-    if output is None:
-        output = call.output(convolve(x, kernel, None, conv.window, conv.transposed)._read(), added, activation)
-    return x._sealed(output, key)
+    # All the modules are read first, since the tables that they need depend on whether any is learning.
+    found, tensors = [], [features]
+    for index in range(0, len(branch), 2):
+        conv, norm = _plain_state(branch[index], convolution_forward), _plain_state(branch[index + 1], _NORM_FORWARD)
+        call = conv and norm and NormCall.read(norm["_modules"].get("bn"))
+        if not conv or not call or conv["expand"] or conv["_parameters"].get("bias", False) is not None:
+            return None
+        kernel = conv["_parameters"].get("kernel", False)
+        found.append((kernel, conv["window"], conv["transposed"], call))
+        tensors += (kernel, *call.arrays[:4])
+    records = route(len(tensors), len(tensors), tuple(tensors))
+    if records is None or (records and not CAN_HIDE_TABLES):
+        return None
+    if not has_kernels(features.device, features.dtype) or TORCH.autocast(features) is not features:
+        return None
+
+    layers: list[Layer] = []
+    key, rows, channels = target = first = (x.key, *features.shape)
+    for kernel, window, transposed, call in found:
+        if shortcut is not None and len(layers) == len(found) - 1:
+            target, (key, rows, channels) = (key, rows, channels), first
+            layers[-1] = (*layers[-1][:3], LINEAR)
+        shape, operands = kernel.shape, None
+        if shape != ((channels, call.channels) if window.is_pointwise else (window.volume, channels, call.channels)):
+            return None
+        if not window.is_pointwise:
+            key, pairs, input_rows, output_rows = x.manager._route(key, window, transposed, records)
+            if input_rows != rows:
+                return None
+            rows, operands = output_rows, pairs._operands(records)
+        if rows < 2 and not call.frozen:
+            return None
+        channels = call.channels
+        layers.append((kernel, operands, call, activation))
+    if (key, rows, channels) != target:
+        return None
+    return x._sealed(_run(features, layers, _INPUT if shortcut is None else _LAST_LAYER, records), key)
 
 
 def convolve_and_normalize(
-    features: Tensor, kernel: Tensor, pairs: KernelMap, call: NormCall, activation: Activation, residual: Any = None
+    features: Tensor, kernel: Tensor, pairs: KernelMap, call: NormCall, activation: Activation
 ) -> Tensor | None:
     """For plain, checked tensors, cast for autocast. None if the convolution must be a call of its own."""
-    if not is_grad_enabled():
-        wanted = _OUTPUT_AND_STATISTICS if call.from_batch else _OUTPUT
-        return _run(features, kernel, residual, call, activation, pairs._operands(False)[0], wanted)[0]
-    if call.from_batch and kernel.requires_grad and CAN_HIDE_TABLES:
-        return _apply(features, kernel, call.weight, call.bias, residual, call, activation, pairs._operands(True))
-    return None
+    records = route(4, 4, (features, kernel, *call.arrays))
+    if records is None or (records and not CAN_HIDE_TABLES):
+        return None
+    return _run(features, [(kernel, pairs._operands(records), call, activation)], _NONE, records)
 
 
-def _run(
-    features: Tensor, kernel: Tensor, residual: Any, call: NormCall, activation: Activation, table: Any, wanted: Any
-) -> Any:
-    inputs = (features, kernel, call.weight, call.bias, residual, *call.running, table[0], table[1])
-    return TORCH.run(
-        AFTER_CONVOLUTION, (*inputs, call.eps, *activation, call.momentum, call.from_batch, table[2], wanted)
-    )
+def _plain_state(module: Any, forward: Callable[..., Any]) -> dict[str, Any] | None:
+    return unobserved_state(module) if getattr(type(module), "forward", None) is forward else None
+
+
+def _run(x: Tensor, layers: list[Layer], shortcut: Shortcut, records: bool) -> Tensor:
+    if not records:
+        return _compute(x, layers, shortcut, None)
+    learned: list[Any] = []
+    for kernel, _, call, _ in layers:
+        learned += (kernel, call.arrays[0], call.arrays[1])
+    return _apply(x, (layers, shortcut), *learned)
+
+
+def _inputs_of_last_layer(x: Tensor, y: Tensor, shortcut: Shortcut) -> tuple[Tensor, Tensor | None]:
+    """Its features and its residual, from the block's input and the result of the other layers."""
+    return (x, y) if shortcut is _LAST_LAYER else (y, x if shortcut is _INPUT else None)
+
+
+def _compute(x: Tensor, layers: list[Layer], shortcut: Shortcut, saved: list[Any] | None) -> Tensor:
+    """`saved` gets each layer's features, kernel and convolved features."""
+    y = x
+    for layer in layers:
+        kernel, operands, call, activation = layer
+        features, residual = _inputs_of_last_layer(x, y, shortcut) if layer is layers[-1] else (y, None)
+        neighbors, order, mirrored = _NO_TABLE if operands is None else operands[0]
+        wanted = None if saved is not None else _OUTPUT if call.frozen else _OUTPUT_AND_STATISTICS
+        inputs = (features, kernel, residual, *call.arrays, neighbors, order)
+        y, convolved, call.statistics = _native.run(
+            TORCH,
+            AFTER_CONVOLUTION.index,
+            (*inputs, call.eps, *activation, call.frozen, call.momentum, mirrored, wanted),
+        )
+        if saved is not None:
+            saved += (features, kernel, convolved)
+    return y
 
 
 class fatops_sparse_conv_batch_norm(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        features: Tensor,
-        kernel: Tensor,
-        weight: Any,
-        bias: Any,
-        residual: Any,
-        call: NormCall,
-        activation: Activation,
-        operands: ConvolutionOperands,
-    ) -> Tensor:
-        output, convolved, ctx.statistics = _run(features, kernel, residual, call, activation, operands[0], None)
-        activated = None if residual is None or activation is LINEAR else output
-        ctx.save_for_backward(convolved, activated, weight, features, kernel)
-        ctx.attributes, ctx.operands = (call.eps, *activation, True), operands
+    def forward(ctx: Any, x: Tensor, block: tuple[list[Layer], Shortcut], *learned: Any) -> Tensor:
+        """`learned` is each layer's kernel, and its norm's weight and bias."""
+        saved: list[Any] = []
+        output = _compute(x, *block, saved)
+        ctx.save_for_backward(*saved, None if block[1] is _NONE else output)
+        ctx.block = block
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        convolved, output, weight, features, kernel = ctx.saved_tensors
-        wanted, is_plain = ctx.needs_input_grad, is_plain_backward(grad, convolved)
-        if is_grad_enabled():  # A second derivative needs its history.
-            convolved = sparse_conv.convolve_over(features, kernel, None, ctx.operands)
-        grad, *others = norm_gradients(ctx, grad, convolved, weight, output, (True, *wanted[2:5]), is_plain)
-        # Two nodes would have freed these before the convolution's gradients take memory.
-        del convolved, output
-        if hasattr(ctx, "maybe_clear_saved_tensors"):
-            ctx.maybe_clear_saved_tensors()
-        gradients = convolution_gradients(ctx, grad, features, kernel, None)
-        return (gradients[0] if wanted[0] else None, gradients[1], *others, None, None, None)
+        saved, block, is_kept = list(ctx.saved_tensors), ctx.block, keeps_graph()
+        if not is_plain_backward(grad, saved[0]):
+            gradients = _gradients_by_layers(grad, saved, *block, ctx.needs_input_grad)
+        else:
+            ctx.maybe_clear_saved_tensors()  # So that each is freed as soon as it has been used.
+            gradients = _gradients(grad, saved, *block, ctx.needs_input_grad, is_kept)
+        if not is_kept:
+            ctx.block = None
+        return gradients
 
 
 _apply = direct_apply(fatops_sparse_conv_batch_norm)
+
+
+def _gradients(
+    grad: Any, saved: list[Any], layers: list[Layer], shortcut: Shortcut, wanted: Sequence[bool], is_kept: bool
+) -> tuple[Any, ...]:
+    """Empties `saved`. Unless the graph `is_kept`, the convolved features give way to their gradient."""
+    output, of_shortcut = saved.pop(), None
+    of_learned: tuple[Any, ...] = ()
+    for _, operands, call, activation in reversed(layers):
+        convolved, kernel, features = saved.pop(), saved.pop(), saved.pop()
+        for_kernel, for_weight, for_bias = wanted[len(saved) + 2 : len(saved) + 5]
+        for_features = wanted[0] or (bool(saved) and shortcut is not _LAST_LAYER)
+        for_residual = shortcut is _LAST_LAYER or (shortcut is _INPUT and wanted[0])
+        inputs, attributes = (grad, convolved, call.statistics, output), (call.eps, *activation, call.frozen)
+        if operands is None:
+            arguments = (*inputs, *attributes, (True, for_weight, for_bias, for_residual))
+            grad, of_weight, of_bias, of_residual = _native.run(TORCH, BACKWARD.index, arguments)
+            of_kernel = features.t().mm(grad) if for_kernel else None
+            grad = grad.mm(kernel.to(grad.dtype).t()).to(grad.dtype) if for_features else None
+        else:
+            tables, flags = operands[1], (is_kept, for_weight, for_bias, for_residual, for_features, for_kernel)
+            arguments = (*inputs, features, kernel, *tables[:6], *attributes, tables[6], flags)
+            _, of_weight, of_bias, of_residual, grad, of_kernel = _native.run(
+                TORCH, THROUGH_CONVOLUTION.index, arguments
+            )
+        of_learned = (of_kernel, of_weight, of_bias, *of_learned)
+        if shortcut is not _NONE:
+            grad, of_shortcut = (of_residual, grad) if shortcut is _LAST_LAYER else (grad, of_residual)
+            output, shortcut = None, _NONE
+        del inputs, arguments, of_residual
+    return (grad if of_shortcut is None else grad.add_(of_shortcut), None, *of_learned)
+
+
+def _gradients_by_layers(
+    grad: Tensor, saved: list[Any], layers: list[Layer], shortcut: Shortcut, wanted: Sequence[bool]
+) -> tuple[Any, ...]:
+    """For second derivatives, and for whatever watches a backward pass: the block again, with a node for each step."""
+
+    def repeat() -> tuple[Tensor, list[Any]]:
+        given = [saved[0], None]
+        for kernel, (_, _, call, _) in zip(saved[1::3], layers):
+            given += (kernel, *call.arrays[:2])
+        with torch.enable_grad(), torch.autocast(grad.device.type, enabled=False):
+            # Views, so that the hooks of the tensors themselves do not run twice.
+            inputs: list[Any] = [None if tensor is None else tensor.view_as(tensor) for tensor in given]
+            x = y = inputs[0]
+            for index, layer in enumerate(layers):
+                kernel, weight, bias = inputs[2 + 3 * index : 5 + 3 * index]
+                y, residual = _inputs_of_last_layer(x, y, shortcut) if layer is layers[-1] else (y, None)
+                y = y.mm(kernel.to(y.dtype)) if layer[1] is None else convolve_over(y, kernel, None, layer[1])
+                y = layer[2].recorded_output(y, weight, bias, residual, layer[3])
+        return y, [tensor for tensor, is_wanted in zip(inputs, wanted) if is_wanted]
+
+    gradients = iter(torch.autograd.grad(*CachedTensors.complete(repeat), grad, create_graph=is_grad_enabled()))
+    return tuple(next(gradients) if is_wanted else None for is_wanted in wanted)

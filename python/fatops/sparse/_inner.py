@@ -18,23 +18,24 @@ _GLOBAL_HOOKS = [
 ]
 
 
-def is_unobserved(module: nn.Module) -> bool:
-    """Whether calling it would do nothing but run its class's `forward`."""
+def unobserved_state(module: nn.Module) -> dict[str, Any] | None:
+    """A module's attributes, if calling it would do nothing but run its class's `forward`.
+
+    They are several times quicker to read from this dictionary than through the module.
+    """
     own = module.__dict__
-    return not (
-        own["_forward_hooks"]
-        or own["_forward_pre_hooks"]
-        or own["_backward_hooks"]
-        or own.get("_backward_pre_hooks")
-        or "forward" in own
-        or any(_GLOBAL_HOOKS)
-    )
+    has_hooks = own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or any(_GLOBAL_HOOKS)
+    return None if has_hooks or own.get("_backward_pre_hooks") or "forward" in own else own
+
+
+def is_unobserved(module: nn.Module) -> bool:
+    return unobserved_state(module) is not None
 
 
 def activation_of(module: Any) -> Activation | None:
     """What a norm's kernel would do in place of calling `module`, if it can."""
     if type(module) is nn.ReLU:
-        return RELU if is_unobserved(module) else None
+        return None if unobserved_state(module) is None else RELU
     if type(module) is nn.LeakyReLU and module.negative_slope >= 0 and is_unobserved(module):
         return "lrelu", float(module.negative_slope)
     return None

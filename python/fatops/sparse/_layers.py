@@ -174,7 +174,7 @@ class Pointwise(nn.Module):
 
     def forward(self, x: Self) -> Self:
         expect_kind("the input", x, Rows)
-        module: Any = self.module
+        module: Any = self._modules.get("module") or self.module
         activation = activation_of(module)
         return x.on(module(x.features), x.key) if activation is None else activate(x, activation, module.inplace)
 
@@ -229,10 +229,10 @@ class BatchNorm(nn.Module):
 
     def forward(self, x: Self) -> Self:
         expect_kind("the input", x, Rows)
-        norm, features = self.bn, x._read()
+        norm, features = self._modules.get("bn") or self.bn, x._read()
         shape = features.shape
         call = NormCall.of(norm, features, shape[1]) if len(shape) == 2 else None
-        if call is None or (call.from_batch and shape[0] < 2):  # One row is PyTorch's to refuse.
+        if call is None or (shape[0] < 2 and not call.frozen):  # One row is PyTorch's to refuse.
             # Projects put other modules in its place.
             expect_channels(x, getattr(norm, "num_features", None) or shape[1])
             return x.on(norm(x.features), x.key)

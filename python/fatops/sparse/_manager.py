@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, Sequence
+from typing import Any, ClassVar, Sequence, Tuple
 
 import torch
 
@@ -16,6 +16,9 @@ from fatops.sparse._naming import Naming, OwnCells
 from fatops.sparse._window import Window
 
 __all__ = ["CoordinateManager", "MapKey", "expect_name"]
+
+Route = Tuple[MapKey, KernelMap, int, int]
+"""A layer's output key and kernel map, and the rows of its input and its output."""
 
 # Each one takes an empty tensor in a list of the batch's items.
 _MAX_ABSENT_ITEMS = 2**20
@@ -146,15 +149,20 @@ class CoordinateManager(MapCache):
             derived[entry] = _batch_sizes(self._points(origins), starts)
         return list(entries.long().split(derived[entry])) if derived[entry] else []
 
-    def _route(self, key: MapKey, window: Window, transposed: bool) -> tuple[MapKey, KernelMap, int]:
-        """`output_key` without expansion, `pairs` and the input's rows, in the one look-up that most layers need."""
+    def _route(self, key: MapKey, window: Window, transposed: bool, backward: bool) -> Route:
+        """`output_key` without expansion and `pairs`, in the one look-up that most layers need."""
         derived, entry = self._family(key).derived, (key[0], window.signature, transposed)
         found = derived.get(entry)
         if found is None:
             output = self.output_key(key, window, transposed)
-            pairs = self.pairs(key, output, window, transposed)
-            found = derived[entry] = (None if output == key else MapKey(*output), pairs, len(self[key]))
-        return key if found[0] is None else self._held(found[0]), found[1], found[2]
+            pairs = self.pairs(key, output, window, transposed, backward)
+            found = derived[entry] = (
+                None if output == key else MapKey(*output),
+                pairs,
+                len(pairs.input),
+                len(pairs.output),
+            )
+        return key if found[0] is None else self._held(found[0]), found[1], found[2], found[3]
 
     def _insert(self, coordinates: torch.Tensor, tensor_stride: Any, name: str, source: MapKey | None) -> MapKey:
         coordinates = self._checked_points("coordinates", coordinates)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Union
 
 import torch
+from torch import is_grad_enabled
 
 from fatops._arguments import expect_rank
 from fatops._backends.pytorch import TORCH
@@ -93,7 +94,7 @@ def convolve(
     if window.is_pointwise and weight.ndim == 2:
         return _multiply_rows(x, weight, bias, window)
     if onto is None and not expand and isinstance(x, SparseTensor):
-        key, pairs, rows = x.manager._route(x.key, window, transposed)
+        key, pairs, rows, _ = x.manager._route(x.key, window, transposed, is_grad_enabled() and weight.requires_grad)
     else:
         key = _output_key(x, window, onto, transposed, expand)
         pairs = x.manager.pairs(x.key, key, window, transposed)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from torch import nn
 
-from fatops._for_dropins import fused_layers, is_unobserved
+from fatops._for_dropins import fused_block
 
 from .. import MinkowskiNonlinearity
 from ..MinkowskiConvolution import MinkowskiConvolution
@@ -16,39 +16,24 @@ ReLU = vars(MinkowskiNonlinearity)["MinkowskiReLU"]
 _CONVOLUTION_FORWARD = MinkowskiConvolution.forward
 
 
-def _fused(conv: Any, norm: Any, relu: Any, x: Any, residual: Any = None) -> Any:
-    """None if the layers must be called one by one. Projects replace them."""
-    return fused_layers(conv, norm, relu, x, residual) if type(conv).forward is _CONVOLUTION_FORWARD else None
-
-
 class _Residual(nn.Module):
     relu: nn.Module
     downsample: Any
-    _layers: ClassVar[tuple[tuple[str, str], ...]]
-    """The names of each convolution and its norm."""
+    _branch: ClassVar[tuple[str, ...]]
+    """The names of its convolutions and norms in turn."""
 
     def forward(self, x: Any) -> Any:
-        relu, downsample = self.relu, self.downsample
-        y, conv, norm = self._before_last_layer(x)
-        branch = _fused(conv, norm, relu, y, x) if downsample is None else _fused(conv, norm, None, y)
-        if branch is None:
-            y = conv(y)
-            y = norm(y)
-            return self._join(y, x)
-        if downsample is None:
-            return branch
-        del y
-        # The shortcut comes last, so it is its norm that takes the sum and the activation.
-        is_usual = type(downsample) is nn.Sequential and len(downsample) == 2 and is_unobserved(downsample)
-        result = _fused(downsample[0], downsample[1], relu, x, branch) if is_usual else None
-        return self._join(branch, x) if result is None else result
+        children = self._modules
+        branch = list(map(children.get, self._branch))
+        y = fused_block(x, branch, self.downsample, children.get("relu"), _CONVOLUTION_FORWARD)
+        return self._join(self._run_branch(x), x) if y is None else y
 
-    def _before_last_layer(self, x: Any) -> tuple[Any, nn.Module, nn.Module]:
-        relu, layers = self.relu, [(getattr(self, conv), getattr(self, norm)) for conv, norm in self._layers]
-        for conv, norm in layers[:-1]:
-            y = _fused(conv, norm, relu, x)
-            x = relu(norm(conv(x))) if y is None else y
-        return (x, *layers[-1])
+    def _run_branch(self, x: Any) -> Any:
+        for index, name in enumerate(self._branch):
+            if index > 0 and index % 2 == 0:
+                x = self.relu(x)
+            x = getattr(self, name)(x)
+        return x
 
     def _join(self, branch: Any, x: Any) -> Any:
         branch += x if self.downsample is None else self.downsample(x)
@@ -57,7 +42,7 @@ class _Residual(nn.Module):
 
 class BasicBlock(_Residual):
     expansion = 1
-    _layers = (("conv1", "norm1"), ("conv2", "norm2"))
+    _branch = ("conv1", "norm1", "conv2", "norm2")
 
     def __init__(
         self,
@@ -80,7 +65,7 @@ class BasicBlock(_Residual):
 
 class Bottleneck(_Residual):
     expansion = 4
-    _layers = (("conv1", "norm1"), ("conv2", "norm2"), ("conv3", "norm3"))
+    _branch = ("conv1", "norm1", "conv2", "norm2", "conv3", "norm3")
 
     def __init__(
         self,

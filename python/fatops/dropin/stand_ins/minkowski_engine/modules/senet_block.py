@@ -47,8 +47,7 @@ class _Excited:
         self.se = SELayer(planes * self.expansion, reduction, D)
 
     def forward(self: Any, x: Any) -> Any:
-        y, conv, norm = self._before_last_layer(x)
-        return self._join(self.se(norm(conv(y))), x)
+        return self._join(self.se(self._run_branch(x)), x)
 
 
 class SEBasicBlock(_Excited, BasicBlock):
