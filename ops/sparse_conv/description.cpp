@@ -40,6 +40,18 @@ Status run_backward(Arguments& call, const Context& context) {
   return sparse_conv_backward(features, weight, map, grad_output, {grad_features, grad_weight, grad_bias}, context);
 }
 
+void infer_linear(Arguments& call) {
+  const auto& [features, weight] = call.inputs<2>();
+  Operand("features", features).rank(2, "[rows, C_in]");
+  Operand("weight", weight).rank(2, "[C_in, C_out]");
+  call.output_views[0] = result(features, {features.sizes[0], weight.sizes[1]});
+}
+
+Status run_linear(Arguments& call, const Context& context) {
+  const auto& [features, weight, bias] = call.inputs<3>();
+  return linear_rows(features, weight, {bias}, call.output_views[0], context);
+}
+
 }  // namespace
 
 Family describe_sparse_conv() {
@@ -64,6 +76,13 @@ Family describe_sparse_conv() {
             {optional(floats("grad_features")), optional(floats("grad_weight")), optional(floats("grad_bias"))},
             infer_backward,
             run_backward,
+            true},
+           {"linear_rows",
+            {features, weight, optional(floats("bias"))},
+            {},
+            {floats("output")},
+            infer_linear,
+            run_linear,
             true}}};
 }
 

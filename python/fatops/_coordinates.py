@@ -276,7 +276,7 @@ class _Links:
 
     def _build(self, indices: Sequence[int]) -> list[Any]:
         """The library decides what else those parts need, and whether a table can serve as its own reverse."""
-        values = [part and part.get() for part in self.parts]
+        values: list[Any] = [part and part.get() for part in self.parts]
         wanted = [index in indices and values[index] is None for index in (1, 0, _PAIRS)]
         rows, shifts = self.maps[0]._cached, self.displacements
         fine, coarse = rows.get(), self.maps[1]._cached.get()
@@ -376,10 +376,12 @@ class KernelMap:
         displacements: Displacements,
         transposed: bool,
         backward: bool = False,
+        both_ways: bool = False,
     ) -> None:
         self._links = _Links(fine, coarse, displacements)
         self._output_side = 0 if transposed else 1
-        fine._cached.build(self._links.start, *((0, 1, _PAIRS) if backward else (self._output_side,)))
+        parts = (0, 1, _PAIRS) if backward else (0, 1) if both_ways else (self._output_side,)
+        fine._cached.build(self._links.start, *parts)
 
     def _neighbors(self) -> Array:
         table = self._forward_table()

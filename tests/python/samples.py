@@ -4,7 +4,7 @@ import torch
 
 import fatops
 from fatops import sparse
-from fatops._ops import normalize_rows
+from fatops._ops import normalize_rows, sparse_conv
 from fatops._ops.coordinates import BUILD_MAP, FIND_NEIGHBORS, LIST_PAIRS
 
 NAMES = [
@@ -139,6 +139,7 @@ def run_every_operator(device):
         *saved,
         *normalize_rows.THROUGH_CONVOLUTION(after, *saved, None, *layer, *tables[:6], *[None] * 4, tables[6]),
     ]
+    results.append(sparse_conv.DENSE(features, kernel[0], mean))
     results += normalize_rows.BACKWARD(output, features, statistics)
     # The C API's single steps, which Python's maps take in one call.
     rows, table, *_ = BUILD_MAP(cells, None, None, None, ())

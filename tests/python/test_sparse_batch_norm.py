@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fatops import sparse
 from fatops._ops.sparse_conv_eager import CAN_HIDE_TABLES
-from fatops.sparse import _deferred
+from fatops.sparse import _deferred, _fused
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 needs_recent = pytest.mark.skipif(torch.__version__ < "2.4", reason="needs PyTorch 2.4")
@@ -26,8 +26,7 @@ on_gpu = pytest.mark.parametrize("device", ["cuda"], indirect=True)
 
 @pytest.fixture(autouse=True)
 def _even_small_outputs_wait(monkeypatch):
-    monkeypatch.setattr(_deferred, "_MIN_ELEMENTS_IN_EVALUATION", 0)
-    monkeypatch.setattr(_deferred, "_MIN_ELEMENTS_IN_TRAINING", 0)
+    monkeypatch.setattr(_deferred, "_MIN_ELEMENTS_WITHOUT_GRADIENTS", 0)
 
 
 class Scene:
@@ -396,7 +395,10 @@ def assert_alike(outcomes):
 
 
 @pytest.mark.parametrize("kind", ["identity", "wider", "strided"])
-def test_any_one_input_of_a_block_may_be_the_only_one_to_learn(ME, device, kind):
+@pytest.mark.parametrize("as_if_large", [False, True])
+def test_any_one_input_of_a_block_may_be_the_only_one_to_learn(ME, device, monkeypatch, kind, as_if_large):
+    if as_if_large:
+        monkeypatch.setattr(_fused, "_MIN_ELEMENTS_TO_FREE_EARLY", 0)
     model, twin, features, coordinates = residual_block(ME, kind, device)
     outcomes = [[], []]
     for network, outcome in zip((model, twin), outcomes):

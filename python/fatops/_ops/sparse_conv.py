@@ -94,3 +94,4 @@ def _composed(features: Array, weight: Array, bias: Array | None, neighbors: Arr
 
 FORWARD = Operator("sparse_conv", _shapes, _record, _backward, composed=_composed)
 BACKWARD = Operator("sparse_conv_backward", _gradient_shapes, backward="fatops.sparse_conv has no second derivative")
+DENSE = Operator("linear_rows")

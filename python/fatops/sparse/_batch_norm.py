@@ -14,10 +14,11 @@ from fatops._backends.tracing import are_plain, is_compiling, is_vectorized, rou
 from fatops._images import selected_image
 from fatops._ops.normalize_rows import BACKWARD, BATCH, KNOWN, OUTPUT
 from fatops._ops.sparse_conv_eager import direct_apply
-from fatops.sparse._inner import LINEAR, Activation, unobserved_state
+from fatops.sparse._inner import GLOBAL_HOOKS, LINEAR, Activation, plain_state
 from fatops.sparse._synchronized import SynchronizedNorm
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_FORWARDS = {kind: kind.forward for kind in (nn.BatchNorm1d, SynchronizedNorm)}
 
 
 @functools.lru_cache(maxsize=None)
@@ -48,17 +49,17 @@ class NormCall:
     @staticmethod
     def of(norm: Any, features: Tensor, channels: int) -> NormCall | None:
         """For an input of `channels`, and otherwise like `features`. None if the module itself must be called."""
-        call = None if is_compiling() else NormCall.read(norm)
+        call = None if is_compiling() or any(GLOBAL_HOOKS) else NormCall.read(norm)
         if call is None or call.channels != channels or route(5, 5, (features, *call.arrays)) is None:
             return None
         return call if has_kernels(features.device, features.dtype) else None
 
     @staticmethod
     def read(norm: Any) -> NormCall | None:
-        """As `of`, for a caller that looks at the tensors itself."""
+        """As `of`, for a caller that looks at the tensors and the global hooks itself."""
         kind = type(norm)
-        is_known = kind is nn.BatchNorm1d or (kind is SynchronizedNorm and not norm.training)
-        own = unobserved_state(norm) if is_known else None
+        forward = _FORWARDS.get(kind)
+        own = None if forward is None or (kind is SynchronizedNorm and norm.training) else plain_state(norm, forward)
         if own is None:
             return None
         call, learned, buffers, training = NormCall(), own["_parameters"], own["_buffers"], own["training"]

@@ -17,6 +17,9 @@ from fatops.sparse._window import Window
 
 Stride = Tuple[int, ...]
 
+_used_both_ways: set[str] = set()
+"""The patterns by which a U-Net has gone down and up. Building their two tables together takes half the time."""
+
 
 class Family:
     """The maps of one name, or one field. It lives as long as a key that the cache has handed out for it.
@@ -112,9 +115,12 @@ class MapCache:
         found = derived.get(entry)
         if found is None:
             rows = self[fine]
-            built = KernelMap._of(rows, self[coarse], window.displacements(rows.tensor_stride), transposed, backward)
+            shifts = window.displacements(rows.tensor_stride)
+            built = KernelMap._of(rows, self[coarse], shifts, transposed, backward, window.pattern in _used_both_ways)
             derived[entry] = built.transpose() if transposed else built
             return built
+        if transposed and window.tiles and window.pattern not in _used_both_ways:
+            _used_both_ways.add(window.pattern)
         return found.transpose() if transposed else found
 
     def window_links(self, fine: MapKey, coarse: MapKey, window: Window) -> RowLinks:

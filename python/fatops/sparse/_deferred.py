@@ -29,9 +29,8 @@ from fatops.sparse._inner import LINEAR, Activation
 Modes = Tuple[bool, bool]
 """Whether gradients are recorded, and whether this is inference mode."""
 
-# In evaluation, waiting costs a launch to copy the parameters. That pays where the passes that it saves take longer.
-_MIN_ELEMENTS_IN_EVALUATION = 2**22
-_MIN_ELEMENTS_IN_TRAINING = 2**22
+# Waiting costs the host more than a sum and a ReLU do. With gradients it also saves a node, and keeping their results.
+_MIN_ELEMENTS_WITHOUT_GRADIENTS = 2**22
 _read_directly: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -69,7 +68,7 @@ class Deferred(NamedTuple):
     @staticmethod
     def start(module: Any, call: NormCall, features: Tensor, seal: Seal | None) -> Deferred | None:
         """None if the output must be written now."""
-        if features.numel() < (_MIN_ELEMENTS_IN_EVALUATION if call.frozen else _MIN_ELEMENTS_IN_TRAINING):
+        if not torch.is_grad_enabled() and features.numel() < _MIN_ELEMENTS_WITHOUT_GRADIENTS:
             return None
         if seal is None or not seal.is_intact or module in _read_directly:
             return None

@@ -17,11 +17,11 @@ from fatops._backends.tensors import TORCH
 from fatops._backends.tracing import is_compiling, route
 from fatops._cached.with_torch import CachedTensors
 from fatops._coordinates import ConvolutionOperands, KernelMap
+from fatops._ops import sparse_conv
 from fatops._ops.normalize_rows import AFTER_CONVOLUTION, BACKWARD, THROUGH_CONVOLUTION
-from fatops._ops.sparse_conv import convolve_over
 from fatops._ops.sparse_conv_eager import CAN_HIDE_TABLES, direct_apply, keeps_graph
 from fatops.sparse._batch_norm import NormCall, has_kernels, is_plain_backward
-from fatops.sparse._inner import LINEAR, Activation, activation_of, unobserved_state
+from fatops.sparse._inner import GLOBAL_HOOKS, LINEAR, Activation, activation_of, plain_state
 from fatops.sparse._layers import BatchNorm, Pointwise
 from fatops.sparse._tensor import SparseTensor
 
@@ -40,10 +40,12 @@ class Shortcut(enum.Enum):
 
 _NONE, _INPUT, _LAST_LAYER = Shortcut  # Looking a member up takes as long as a call.
 # Tools patch classes too.
-_NORM_FORWARD, _POINTWISE_FORWARD = BatchNorm.forward, Pointwise.forward
+_NORM_FORWARD, _POINTWISE_FORWARD, _SEQUENTIAL_FORWARD = BatchNorm.forward, Pointwise.forward, nn.Sequential.forward
 # Which of the output, the convolution's own result and the statistics are wanted.
 _OUTPUT, _OUTPUT_AND_STATISTICS = (True, False, False), (True, False, True)
 _NO_TABLE = (None, None, False)
+# From this size a block's output is freed before its last convolution's gradients take memory, which costs a call.
+_MIN_ELEMENTS_TO_FREE_EARLY = 2**21
 
 
 def fused_block(
@@ -56,12 +58,12 @@ def fused_block(
         shortcut: None, or a `Sequential` of a convolution and a norm.
         convolution_forward: A `forward` that is `convolve` with the module's attributes.
     """
-    if is_compiling() or not isinstance(x, SparseTensor):
+    if is_compiling() or any(GLOBAL_HOOKS) or not isinstance(x, SparseTensor):
         return None
-    own = _plain_state(pointwise, _POINTWISE_FORWARD)
+    own = plain_state(pointwise, _POINTWISE_FORWARD)
     activation = own and activation_of(own["_modules"].get("module"))
     if shortcut is not None:
-        own = unobserved_state(shortcut) if type(shortcut) is nn.Sequential else None
+        own = plain_state(shortcut, _SEQUENTIAL_FORWARD) if type(shortcut) is nn.Sequential else None
         if own is None or len(own["_modules"]) != 2:
             return None
         branch = [*branch, *own["_modules"].values()]
@@ -72,7 +74,7 @@ def fused_block(
     # All the modules are read first, since the tables that they need depend on whether any is learning.
     found, tensors = [], [features]
     for index in range(0, len(branch), 2):
-        conv, norm = _plain_state(branch[index], convolution_forward), _plain_state(branch[index + 1], _NORM_FORWARD)
+        conv, norm = plain_state(branch[index], convolution_forward), plain_state(branch[index + 1], _NORM_FORWARD)
         call = conv and norm and NormCall.read(norm["_modules"].get("bn"))
         if not conv or not call or conv["expand"] or conv["_parameters"].get("bias", False) is not None:
             return None
@@ -87,22 +89,26 @@ def fused_block(
 
     layers: list[Layer] = []
     key, rows, channels = target = first = (x.key, *features.shape)
+    operands = known = None
     for kernel, window, transposed, call in found:
         if shortcut is not None and len(layers) == len(found) - 1:
             target, (key, rows, channels) = (key, rows, channels), first
             layers[-1] = (*layers[-1][:3], LINEAR)
-        shape, operands = kernel.shape, None
-        if shape != ((channels, call.channels) if window.is_pointwise else (window.volume, channels, call.channels)):
+        is_dense = window.is_pointwise
+        if kernel.shape != ((channels, call.channels) if is_dense else (window.volume, channels, call.channels)):
             return None
-        if not window.is_pointwise:
-            key, pairs, input_rows, output_rows = x.manager._route(key, window, transposed, records)
+        if not is_dense and known != (key, window.signature, transposed):
+            known = (key, window.signature, transposed)
+            output_key, pairs, input_rows, output_rows = x.manager._route(key, window, transposed, records)
             if input_rows != rows:
                 return None
-            rows, operands = output_rows, pairs._operands(records)
+            operands = pairs._operands(records)
+        if not is_dense:
+            key, rows = output_key, output_rows
         if rows < 2 and not call.frozen:
             return None
         channels = call.channels
-        layers.append((kernel, operands, call, activation))
+        layers.append((kernel, None if is_dense else operands, call, activation))
     if (key, rows, channels) != target:
         return None
     return x._sealed(_run(features, layers, _INPUT if shortcut is None else _LAST_LAYER, records), key)
@@ -116,10 +122,6 @@ def convolve_and_normalize(
     if records is None or (records and not CAN_HIDE_TABLES):
         return None
     return _run(features, [(kernel, pairs._operands(records), call, activation)], _NONE, records)
-
-
-def _plain_state(module: Any, forward: Callable[..., Any]) -> dict[str, Any] | None:
-    return unobserved_state(module) if getattr(type(module), "forward", None) is forward else None
 
 
 def _run(x: Tensor, layers: list[Layer], shortcut: Shortcut, records: bool) -> Tensor:
@@ -167,12 +169,12 @@ class fatops_sparse_conv_batch_norm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        saved, block, is_kept = list(ctx.saved_tensors), ctx.block, keeps_graph()
+        saved, (layers, shortcut), is_kept = list(ctx.saved_tensors), ctx.block, keeps_graph()
         if not is_plain_backward(grad, saved[0]):
-            gradients = _gradients_by_layers(grad, saved, *block, ctx.needs_input_grad)
+            gradients = _gradients_by_layers(grad, saved, layers, shortcut, ctx.needs_input_grad)
         else:
             ctx.maybe_clear_saved_tensors()  # So that each is freed as soon as it has been used.
-            gradients = _gradients(grad, saved, *block, ctx.needs_input_grad, is_kept)
+            gradients = _gradients(grad, saved, layers, shortcut, ctx.needs_input_grad, is_kept)
         if not is_kept:
             ctx.block = None
         return gradients
@@ -192,24 +194,33 @@ def _gradients(
         for_kernel, for_weight, for_bias = wanted[len(saved) + 2 : len(saved) + 5]
         for_features = wanted[0] or (bool(saved) and shortcut is not _LAST_LAYER)
         for_residual = shortcut is _LAST_LAYER or (shortcut is _INPUT and wanted[0])
-        inputs, attributes = (grad, convolved, call.statistics, output), (call.eps, *activation, call.frozen)
-        if operands is None:
-            arguments = (*inputs, *attributes, (True, for_weight, for_bias, for_residual))
-            grad, of_weight, of_bias, of_residual = _native.run(TORCH, BACKWARD.index, arguments)
-            of_kernel = features.t().mm(grad) if for_kernel else None
-            grad = grad.mm(kernel.to(grad.dtype).t()).to(grad.dtype) if for_features else None
-        else:
+        inputs: Any = (grad, convolved, call.statistics, output)
+        attributes = (call.eps, *activation, call.frozen)
+        if operands is not None and (output is None or output.numel() < _MIN_ELEMENTS_TO_FREE_EARLY):
             tables, flags = operands[1], (is_kept, for_weight, for_bias, for_residual, for_features, for_kernel)
-            arguments = (*inputs, features, kernel, *tables[:6], *attributes, tables[6], flags)
-            _, of_weight, of_bias, of_residual, grad, of_kernel = _native.run(
-                TORCH, THROUGH_CONVOLUTION.index, arguments
+            inputs += (features, kernel, *tables[:6], *attributes, tables[6], flags)
+            _, of_weight, of_bias, of_residual, grad, of_kernel = _native.run(TORCH, THROUGH_CONVOLUTION.index, inputs)
+        else:
+            inputs += (*attributes, (True, for_weight, for_bias, for_residual))
+            grad, of_weight, of_bias, of_residual = _native.run(TORCH, BACKWARD.index, inputs)
+            inputs = convolved = output = None
+            grad, of_kernel = _convolution_gradients(
+                grad, features, kernel, operands, (for_features, for_kernel, False)
             )
         of_learned = (of_kernel, of_weight, of_bias, *of_learned)
         if shortcut is not _NONE:
             grad, of_shortcut = (of_residual, grad) if shortcut is _LAST_LAYER else (grad, of_residual)
             output, shortcut = None, _NONE
-        del inputs, arguments, of_residual
+        del inputs, of_residual
     return (grad if of_shortcut is None else grad.add_(of_shortcut), None, *of_learned)
+
+
+def _convolution_gradients(
+    grad: Tensor, features: Tensor, kernel: Tensor, operands: ConvolutionOperands | None, wanted: Sequence[bool]
+) -> Sequence[Any]:
+    if operands is not None:
+        return sparse_conv.BACKWARD(grad, features, kernel, *operands[1], None, wanted)[:2]
+    return sparse_conv.DENSE(grad, kernel.t()) if wanted[0] else None, features.t().mm(grad) if wanted[1] else None
 
 
 def _gradients_by_layers(
@@ -228,7 +239,11 @@ def _gradients_by_layers(
             for index, layer in enumerate(layers):
                 kernel, weight, bias = inputs[2 + 3 * index : 5 + 3 * index]
                 y, residual = _inputs_of_last_layer(x, y, shortcut) if layer is layers[-1] else (y, None)
-                y = y.mm(kernel.to(y.dtype)) if layer[1] is None else convolve_over(y, kernel, None, layer[1])
+                y = (
+                    y.mm(kernel.to(y.dtype))
+                    if layer[1] is None
+                    else sparse_conv.convolve_over(y, kernel, None, layer[1])
+                )
                 y = layer[2].recorded_output(y, weight, bias, residual, layer[3])
         return y, [tensor for tensor, is_wanted in zip(inputs, wanted) if is_wanted]
 

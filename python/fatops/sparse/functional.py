@@ -9,7 +9,8 @@ from torch import is_grad_enabled
 
 from fatops._arguments import expect_rank
 from fatops._backends.pytorch import TORCH
-from fatops._ops.sparse_conv import convolve_checked
+from fatops._backends.tracing import is_compiling, route
+from fatops._ops.sparse_conv import DENSE, convolve_checked
 from fatops._ops.sparse_conv_eager import convolve_eagerly
 from fatops.sparse._checks import expect_floating, expect_parameter, expect_tensor, per_channel
 from fatops.sparse._dense import dense_rows
@@ -41,6 +42,9 @@ __all__ = [
     "union",
     "unpool",
 ]
+
+# Up to here a GPU is done before the host, which PyTorch's casts and product take three times as long as our call.
+_MAX_SMALL_PRODUCTS = 2**30
 
 Target = Union[SparseTensor, MapKey, torch.Tensor, None]
 """Where an output is to lie: on a tensor's rows, on a key's, or on new coordinates."""
@@ -117,13 +121,17 @@ def _multiply_rows(x: Self, weight: torch.Tensor, bias: torch.Tensor | None, win
     x.manager.expect_dimension(window)
     expect_channels(x, weight.shape[0])
     features = TORCH.autocast(x._read())
+    if bias is not None:
+        bias = per_channel("bias", bias, weight.shape[1], features)
+    is_small = features.is_cuda and not is_compiling() and len(features) * weight.numel() <= _MAX_SMALL_PRODUCTS
+    if is_small and route(3, 3, (features, weight, bias)) is False:
+        return x._sealed(DENSE(features, weight, None if bias is None else bias.reshape(-1)), x.key)
     if weight.dtype != features.dtype or weight.device != features.device:
         expect_floating(features)
         expect_parameter("weight", weight, features)
         weight = weight.to(features.dtype)
     if bias is None:
         return x._sealed(features.mm(weight), x.key)
-    bias = per_channel("bias", bias, weight.shape[1], features)
     return x._sealed(torch.addmm(bias.to(features.dtype), features, weight), x.key)
 
 
