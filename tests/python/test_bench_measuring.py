@@ -104,7 +104,7 @@ def test_a_cloud_that_cannot_be_had_is_skipped():
 def test_calls_go_through_separate_copies_of_the_operands(monkeypatch):
     monkeypatch.setattr(Measurer, "_number_of_sets", lambda self: (3, True))
     monkeypatch.setattr(Measurer, "_check", lambda *arguments: 0.0)
-    workload = worker.BiasAct(quick_case("bias_act/small"), CPU)
+    workload = worker.workload_of(quick_case("bias_act/small"), CPU)
     addresses = set()
     spy = workload.implementations()[0]._replace(function=lambda x, b: addresses.add(x.data_ptr()) or x + b[0])
     assert Measurer(workload, CONTEXT).measure(spy, "backward")["cache"] == "cold"
@@ -121,7 +121,7 @@ def test_an_installed_extension_is_checked_and_timed(install):
             return torch.autograd.grad(forward(leaves[0], shapes, starts, *leaves[1:], step), leaves, grad)
 
     install("MultiScaleDeformableAttention", ms_deform_attn_forward=forward, ms_deform_attn_backward=backward)
-    workload = worker.DeformAttn(quick_case("small_local"), CPU)
+    workload = worker.workload_of(quick_case("small_local"), CPU)
     original = peers.deform_attn(workload.shapes, workload.starts)[0]
     row = Measurer(workload, CONTEXT).measure(original, "backward")
     assert row["name"].endswith("backward/original")

@@ -8,8 +8,6 @@ from fatops._arguments import Array
 from fatops._backends.description import Result, like, widened
 from fatops._backends.operator import Operator
 
-_NO_COUNT = (True, False)
-
 
 def flow_projection(
     flow: Array, weight: Array | None = None, fill_holes: bool = False, *, return_count: bool = False
@@ -28,7 +26,8 @@ def flow_projection(
     Returns:
         [N, 2, H, W] in `flow`'s dtype. Positions and sums are fp32, or fp64 for fp64.
     """
-    return FORWARD(flow, weight, fill_holes) if return_count else FORWARD(flow, weight, fill_holes, None, _NO_COUNT)[0]
+    results = FORWARD(flow, weight, fill_holes)
+    return results if return_count else results[0]
 
 
 def _shapes(flow: Array, weight: Any, fill_holes: bool, output_dtype: Any, wanted: Any) -> list[Result]:
@@ -51,7 +50,7 @@ def _backward(ctx: Any, grad_output: Array | None, grad_count: None) -> tuple[An
     flow, weight, output, count = ctx.saved_tensors
     if output is not None and output.element_size() == 2:
         # The weight's gradient is a small difference between a flow and the output, which 16 bits would lose.
-        output, _ = FORWARD(flow.detach(), weight.detach(), False, count.dtype, _NO_COUNT)
+        output, _ = FORWARD(flow.detach(), weight.detach(), False, count.dtype, (True, False))
     return BACKWARD(grad_output, flow, weight, output, count, ctx.needs_input_grad)
 
 

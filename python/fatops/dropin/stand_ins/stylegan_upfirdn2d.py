@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import fatops
-from fatops._for_dropins import as_float, centred_padding, expect_floats, filter_size, parse_factors, parse_padding
+from fatops._for_dropins import as_float, centred_padding, checked_arguments, filter_size, parse_factors, parse_padding
 from fatops.reference import with_torch
 
 __all__ = ["downsample2d", "filter2d", "setup_filter", "upfirdn2d", "upsample2d"]
@@ -49,16 +49,7 @@ def upfirdn2d(
     """`fatops.upfirdn2d`, except that `impl="ref"` is plain PyTorch."""
     if impl != "ref":
         return fatops.upfirdn2d(x, f, up, down, padding, flip_filter, gain, impl)
-    expect_floats("x", x, 4, "[N, C, H, W]")
-    if f is not None:
-        expect_floats("f", f)
-    up, down, padding = parse_factors("up", up), parse_factors("down", down), parse_padding(padding)
-    # A crop that is too deep would count from the other end.
-    for axis, (name, taps) in enumerate(zip(("width", "height"), filter_size(f))):
-        size = x.shape[3 - axis] * up[axis] + padding[2 * axis] + padding[2 * axis + 1]
-        if size < taps:
-            raise ValueError(f"the upsampled and padded {name} must be at least the filter's {taps}, got {size}")
-    return with_torch.upfirdn2d(x, f, up, down, padding, flip_filter, as_float("gain", gain))
+    return with_torch.upfirdn2d(*checked_arguments("upfirdn2d", x, f, up, down, padding, flip_filter, gain))
 
 
 _upfirdn2d_ref = functools.partial(upfirdn2d, impl="ref")
