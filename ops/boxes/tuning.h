@@ -1,7 +1,8 @@
 // The tuned values of the box operators' GPU kernels.
 //
-// They were chosen on an H100 (sm_90a), and every other image inherits them unmeasured. Where a value gives only its
-// reason, no measurement of an alternative was recorded.
+// They were timed on an H200 (sm_90a), and every other image inherits them unmeasured. Each gives its reason, and no
+// alternative was measured. NMS takes 8.9 us for 500 boxes in order, 28 for 4,096, 87 for 9,000 and 2,100 for 100,000;
+// ranking them by their scores adds 3.5, 9, 24 and 2,300.
 #pragma once
 
 namespace fatops::detail::boxes {

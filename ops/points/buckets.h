@@ -1,4 +1,4 @@
-// What lets furthest point sampling pass over most of a cloud.
+// What lets furthest point sampling on the CPU pass over most of a cloud.
 //
 // The points are sorted along a Morton curve and cut into buckets of equal size. A pick can change a bucket only if it
 // is nearer to the bucket's bounds than the bucket's furthest point is to the earlier picks. After k picks, that leaves
@@ -15,13 +15,10 @@ struct Extent {
 
   static FATOPS_INLINE Extent empty() { return {{FLT_MAX, FLT_MAX, FLT_MAX}, {-FLT_MAX, -FLT_MAX, -FLT_MAX}}; }
 
-  FATOPS_INLINE void add(const Extent& other) {
-    low = {lesser(low.x, other.low.x), lesser(low.y, other.low.y), lesser(low.z, other.low.z)};
-    high = {greater(high.x, other.high.x), greater(high.y, other.high.y), greater(high.z, other.high.z)};
-  }
-
   FATOPS_INLINE void add(const Point& point) {
-    if (point.is_finite()) add(Extent{point, point});
+    if (!point.is_finite()) return;
+    low = {lesser(low.x, point.x), lesser(low.y, point.y), lesser(low.z, point.z)};
+    high = {greater(high.x, point.x), greater(high.y, point.y), greater(high.z, point.z)};
   }
 
   // At most the `squared_distance` of any point inside.

@@ -1,27 +1,28 @@
 #include "points/plan.h"
 
+#include <algorithm>
+
 #include "points/tuning.h"
 
 namespace fatops::detail::points {
 namespace {
 
-const Variant kResident{"resident"};
-const Variant kBucketed{"buckets"};
+const Variant kTeams{"teams"};
+
+const char* obstacle_to_teams(const Sampling& problem, int blocks) {
+  if (problem.count <= kMostPointsAlone) return "the cloud is small";
+  return blocks < 2 ? "it needs two multiprocessors for each cloud" : nullptr;
+}
 
 }  // namespace
 
-Kernel choose_kernel(const Sampling& problem, Refusals& refusals) {
-  const bool fits = problem.count <= kMostResidentThreads * kPointsPerThread;
-  if (refusals.admits(kResident, fits ? nullptr : "the cloud does not fit a block's registers"))
-    return Kernel::resident;
-  const bool repays = problem.picks > sweeps_before_buckets(problem) + kSweepsPerSort;
-  return refusals.admits(kBucketed, repays ? nullptr : "so few picks do not repay its sort") ? Kernel::buckets
-                                                                                             : Kernel::sweeps;
-}
-
-int sweeps_before_buckets(const Sampling& problem) {
-  // The clouds of a batch have a block each, but share the GPU in a sweep.
-  return 1 + problem.count / kPointsPerSweep / greater(problem.batch / 4, 1);
+SamplingPlan plan_sampling(const Sampling& problem, const Gpu& gpu, Refusals& refusals) {
+  const bool is_modest = problem.count <= kSmallTeamBlocks * kLeastSamplingThreads * kPointsPerThread;
+  const int most =
+      lesser(gpu.multiprocessors / greater(problem.batch, 1), is_modest ? kSmallTeamBlocks : kMostTeamBlocks);
+  const int blocks = refusals.admits(kTeams, obstacle_to_teams(problem, most)) ? most : 1;
+  const int threads = round_up(ceil_div(problem.count, blocks * kPointsPerThread), 32);
+  return {blocks, std::clamp(threads, kLeastSamplingThreads, kMostSamplingThreads)};
 }
 
 }  // namespace fatops::detail::points

@@ -1,15 +1,15 @@
-// Which GPU kernels sample a cloud.
+// How the GPU's blocks divide the clouds to sample.
 #pragma once
 
 #include "points/problem.h"
 
 namespace fatops::detail::points {
 
-enum class Kernel : int { resident, buckets, sweeps };
+struct SamplingPlan {
+  int team_blocks;  // For each cloud.
+  int threads;
+};
 
-Kernel choose_kernel(const Sampling& problem, Refusals& refusals);
-
-// The first picks change most of a cloud, so the whole GPU applies this many before one block goes on with buckets.
-int sweeps_before_buckets(const Sampling& problem);
+SamplingPlan plan_sampling(const Sampling& problem, const Gpu& gpu, Refusals& refusals);
 
 }  // namespace fatops::detail::points

@@ -11,12 +11,14 @@ from fatops._backends.description import DEFINITIONS, widened
 from fatops._backends.onnx_export import export_into
 from fatops._backends.pytorch import TORCH, call, checked_in_full
 from fatops._backends.tensor_checks import expect_floats, expect_tensor
-from fatops._backends.tracing import is_compiling, is_exporting_onnx, is_tracing, is_transforming
+from fatops._backends.tracing import is_compiling, is_exporting_onnx, is_tracing, is_transforming, route
 from fatops._cached.with_torch import CachedTensors, is_differentiated
 from fatops._coordinates import MAX_CORNER_AXES
 from fatops._offsets import Displacements
 from fatops._ops.deform_attn import attention_gradients
 from fatops._ops.points import expect_counts
+from fatops._ops.reduce_rows import GROUP_LINKS
+from fatops._ops.reduce_rows import WITH_RECORD as REDUCE_WITH_RECORD
 from fatops._ops.upfirdn2d import centred_padding, filter_size, parse_factors, parse_padding
 from fatops.sparse._cache import Family, Stride
 from fatops.sparse._checks import as_index, as_numbers
@@ -51,7 +53,9 @@ from fatops.sparse._tensor import (
 )
 
 __all__ = [
+    "GROUP_LINKS",
     "MAX_CORNER_AXES",
+    "REDUCE_WITH_RECORD",
     "RELU",
     "CachedTensors",
     "Displacements",
@@ -125,12 +129,18 @@ def checked_arguments(operator: str, *arguments: Any) -> tuple[Any, ...]:
 def run_into(operator: str, arguments: tuple[Any, ...], *outputs: Tensor | None, resize: bool = False) -> None:
     """Runs a described operator into the caller's tensors, with no autograd history. None leaves an output out."""
     op = DEFINITIONS[operator]
+    # The checks below take longer than a small kernel. They are repeated natively, and only word the errors better.
+    if not resize and not is_compiling() and route(op.floating, op.floating, arguments) is not None:
+        try:
+            return TORCH.run_into(op, arguments, outputs)
+        except (TypeError, ValueError):
+            pass
     if is_exporting_onnx():
         results = call(op, *arguments)
         for output, result in zip(outputs, results if len(op.outputs) > 1 else [results]):
             if output is not None:
                 export_into(output, result.detach(), resize)
-        return
+        return None
     given = [item.resolve_neg() if isinstance(item, Tensor) else item for item in TORCH.checked(op, arguments)]
     for operand, output in zip(op.outputs, outputs):
         TORCH.expect_array(operand.name, output, operand.is_optional)
@@ -139,4 +149,4 @@ def run_into(operator: str, arguments: tuple[Any, ...], *outputs: Tensor | None,
         for output, result in zip(outputs, op.shapes(*given)):
             if output is not None and result is not None:
                 output.resize_(result.shape)
-    TORCH.run_into(op, tuple(given), outputs)
+    return TORCH.run_into(op, tuple(given), outputs)

@@ -52,8 +52,9 @@ class Points : public TargetTest {
 };
 
 TEST_P(Points, SamplingMatchesOnRandomProblems) {
-  for_each_trial({"resident", "resident,buckets"}, [&](Draw& draw) {
-    expect_furthest(random_cloud(draw, {draw.between(1, 2), draw.size(1200), 3}), draw.between(1, 45));
+  for_each_trial({"teams"}, [&](Draw& draw) {
+    const int count = draw.size(1200) + (draw.one_in(3) ? 2048 : 0);
+    expect_furthest(random_cloud(draw, {draw.between(1, 2), count, 3}), draw.between(1, 45));
   });
 }
 

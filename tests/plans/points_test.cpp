@@ -1,25 +1,27 @@
+#include "cards.h"
 #include "choice.h"
 #include "points/plan.h"
 
 namespace fatops::detail::points {
 namespace {
 
-Sampling sampling(int batch, int count, int picks) { return {nullptr, batch, count, picks, nullptr}; }
-
-TEST(SamplingPlan, SmallCloudsStayInRegisters) {
-  EXPECT_EQ(choice_of(choose_kernel, sampling(16, 1024, 512)), choice(Kernel::resident));
+// The blocks of a team and their threads, with the reasons.
+auto plan_of(int batch, int count, const Gpu& gpu) {
+  const auto [plan, refused] = choice_of(plan_sampling, Sampling{nullptr, batch, count, 100, nullptr}, gpu);
+  return choice(std::pair{plan.team_blocks, plan.threads}, refused);
 }
 
-TEST(SamplingPlan, LargeCloudsAreSortedUnlessThePicksAreFew) {
-  const std::string too_large = "; not resident: the cloud does not fit a block's registers";
-  EXPECT_EQ(choice_of(choose_kernel, sampling(1, 180000, 4096)), choice(Kernel::buckets, too_large));
-  EXPECT_EQ(choice_of(choose_kernel, sampling(1, 180000, 20)),
-            choice(Kernel::sweeps, too_large + "; not buckets: so few picks do not repay its sort"));
+TEST(SamplingPlan, ASmallCloudHasOneBlock) {
+  EXPECT_EQ(plan_of(16, 1024, cards::h100()), choice(std::pair{1, 128}, "; not teams: the cloud is small"));
 }
 
-TEST(SamplingPlan, ALargeBatchHasFewerSweepsButAlwaysOne) {
-  EXPECT_GT(sweeps_before_buckets(sampling(1, 180000, 4096)), sweeps_before_buckets(sampling(32, 180000, 4096)));
-  EXPECT_EQ(sweeps_before_buckets(sampling(1000, 5000, 4096)), 1);
+TEST(SamplingPlan, TeamsShareTheMultiprocessors) {
+  EXPECT_EQ(plan_of(1, 180000, cards::h100()), choice(std::pair{128, 128}));
+  EXPECT_EQ(plan_of(1, 20000, cards::h100()), choice(std::pair{32, 128}));
+  EXPECT_EQ(plan_of(8, 40000, cards::h100()), choice(std::pair{16, 224}));
+  EXPECT_EQ(plan_of(1, 180000, cards::gtx980()), choice(std::pair{16, 512}));
+  EXPECT_EQ(plan_of(9, 180000, cards::gtx980()),
+            choice(std::pair{1, 512}, "; not teams: it needs two multiprocessors for each cloud"));
 }
 
 }  // namespace

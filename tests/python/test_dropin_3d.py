@@ -172,6 +172,13 @@ def test_grouping_and_its_gradient(device):
         pcdet_pointnet2_stack.group_points_wrapper(2, 3, 4, 2, features, index_counts, indices, index_counts, output)
 
 
+def test_an_empty_cloud_is_grouped_as_zeros(device):
+    features, output = torch.ones(1, 1, device=device), torch.full((2, 1, 1), math.nan, device=device)
+    counts, indices, index_counts = (ints(values, device) for values in ([1, 0], [[0], [0]], [1, 1]))
+    pcdet_pointnet2_stack.group_points_wrapper(2, 2, 1, 1, features, counts, indices, index_counts, output)
+    assert output.flatten().tolist() == [1, 0]
+
+
 def test_voxelisation(device):
     points = torch.tensor([[1.5, 0, 0, 7], [9, 0, 0, 8], [0, 0, 1, 9], [1, 0, 0, 6]], device=device)
     grid = torch.ones(3), torch.tensor([0.0, 0, 0, 2, 2, 2])

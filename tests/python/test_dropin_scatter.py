@@ -28,6 +28,14 @@ def test_a_working_original_is_left_in_place(install):
     assert (found.mark, dropin.replaced()) == (1, [])
 
 
+def test_an_alias_replaces_a_working_original(install):
+    install({"torch_scatter/__init__.py": COMPILED.format("pass"), "torch_scatter/part.py": "mark = 1"})
+    dropin.enable(aliases={"torch_scatter": "torch_scatter"})
+    import torch_scatter as found
+
+    assert found.scatter_add(torch.ones(3), torch.tensor([1, 1, 0])).tolist() == [1, 2]
+
+
 @pytest.mark.parametrize("is_installed", [False, True])
 def test_an_absent_or_broken_original_is_replaced(install, is_installed):
     if is_installed:
@@ -77,6 +85,12 @@ def test_the_first_extreme_takes_the_gradient_and_nan_wins(device, shape):
     assert torch.autograd.grad(values.sum(), src)[0].flatten().tolist() == [0, 1, 1, 1, 0, 0, 0]
 
 
+@REDUCTIONS
+def test_forward_mode(reduce):
+    src, index = torch.randn(7, 2, dtype=torch.float64, requires_grad=True), torch.tensor(INDEX)
+    assert torch.autograd.gradcheck(torch_scatter.scatter, (src, index, 0, None, 5, reduce), check_forward_ad=True)
+
+
 def test_integers_and_a_given_output(device):
     src, index = torch.tensor([-1, 2, -2, 9, 5, 0, 0], device=device), torch.tensor(INDEX, device=device)
     assert torch_scatter.scatter_mean(src, index).tolist() == [3, 9, 0, -1]
@@ -95,6 +109,13 @@ def test_segments(device, reduce):
     assert_close(torch_scatter.segment_coo(src[1:8], index, reduce=reduce), expected)
     assert_close(torch_scatter.gather_coo(expected, index), expected[index])
     assert_close(torch_scatter.gather_csr(expected, indptr)[1:], expected[index])
+
+
+@REDUCTIONS
+def test_rows_outside_every_segment_get_no_gradient(device, reduce):
+    src = torch.randn(9, 3, dtype=torch.float64, device=device, requires_grad=True)
+    arguments = src, torch.tensor([1, 3, 3, 8], device=device), None, reduce
+    assert torch.autograd.gradcheck(torch_scatter.segment_csr, arguments, check_forward_ad=True)
 
 
 def test_composites(device):

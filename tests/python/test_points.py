@@ -34,6 +34,28 @@ def test_sampling(device, form, batch, count, picks, poisoned):
     assert got.tolist() == [reference.furthest_point_sample(each, picks).tolist() for each in points.numpy()]
 
 
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize(("batch", "count"), [(1, 180_000), (1, 1_200_000), (7, 100_000), (40, 20_000), (200, 9000)])
+def test_both_devices_pick_the_same(device, batch, count):
+    points = cloud("plain", batch, count)
+    got = fatops.furthest_point_sample(points.to(device), 1500)
+    assert torch.equal(got.cpu(), fatops.furthest_point_sample(points, 1500))
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_sampling_on_a_gpu_with_no_room_for_whole_teams(device):
+    points = cloud("plain", 1, 400_000)
+    expected, points = fatops.furthest_point_sample(points, 2000), points.to(device)
+    results = []
+    for stream in [torch.cuda.Stream() for _ in range(8)]:
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            results += [fatops.furthest_point_sample(points[:, :count], 2000) for count in (9000, 400_000)]
+    torch.cuda.synchronize()
+    assert all(torch.equal(result.cpu(), expected) for result in results[1::2])
+    assert all(torch.equal(result, results[0]) for result in results[::2])
+
+
 @pytest.mark.parametrize("copies", [1, 3000])
 def test_once_no_distinct_point_is_left_the_picks_are_0(device, copies):
     points = torch.tensor([[0.0, 0, 0], [1, 0, 0], [3, 0, 0]], device=device).repeat(1, copies, 1)

@@ -45,11 +45,12 @@ def ball_query(
     return result
 
 
-def expect_counts(name: str, counts: Array, rows: int) -> None:
-    """The library checks only counts that are on the host."""
+def expect_counts(name: str, counts: Array, rows: int) -> list[int]:
+    """Returns them. The library checks only counts that are on the host."""
     values = counts.tolist()
     if sum(values) != rows or min(values, default=0) < 0:
         raise ValueError(f"{name} must be at least 0 and add up to the {rows} rows, got {values}")
+    return values
 
 
 def _can_read(array: Array) -> bool:

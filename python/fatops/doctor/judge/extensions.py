@@ -97,6 +97,7 @@ def _dropin_for(module: str) -> Entry | None:
     names = [".".join(parts[:length]) for length in range(len(parts), 0, -1)]
     # The others answer only in some folders, or leave the original's extension to load.
     certain = [entry for entry in ENTRIES if entry.how not in (AMEND, FALLBACK) and not entry.marker_files]
+    certain = [entry for entry in certain if entry.stand_in != "no_operators"]
     return next((entry for name in names for entry in certain if entry.matches(name)), None)
 
 

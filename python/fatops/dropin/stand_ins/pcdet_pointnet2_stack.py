@@ -37,21 +37,25 @@ def ball_query_wrapper(
     return 1
 
 
-def _rows(indices: Tensor, index_counts: Tensor, feature_counts: Tensor, feature_rows: int) -> Tensor:
-    """[M * K], counted from the first cloud. An empty cloud's balls name its row 0, and the caller discards them."""
-    indices, index_counts = as_index("indices", indices), as_index("index_counts", index_counts)
+def _clouds(
+    features: Tensor, feature_counts: Tensor, indices: Tensor, index_counts: Tensor, name: str, grouped: Tensor
+) -> list[tuple[Tensor, ...]]:
+    """Each cloud's part of `features` [N, C], `indices` [M, K] and `grouped` [M, C, K]."""
+    indices = as_index("indices", indices).long()
     expect_rank("indices", indices, 2, "[M, K]")
-    expect_rank("index_counts", index_counts, 1, "[B]")
-    expect_shape("feature_counts", feature_counts, index_counts.shape)
-    expect_counts("index_counts", index_counts, len(indices))
-    expect_counts("feature_counts", feature_counts, feature_rows)
-    ends, sizes = feature_counts.cumsum(0), as_index("feature_counts", feature_counts)
-    clouds = torch.stack([ends - sizes, sizes.clamp(min=1).long()], 1)
-    starts, limits = clouds.repeat_interleave(index_counts.long(), 0, output_size=len(indices)).split(1, 1)
-    is_outside = (indices < 0) | (indices >= limits)
-    if is_outside.any():
-        raise ValueError(f"indices must lie within their own cloud, got {indices[is_outside][0]}")
-    return (indices + starts).flatten().clamp_(max=feature_rows - 1)
+    expect_shape(name, grouped, (indices.shape[0], features.shape[1], indices.shape[1]))
+    expect_rank("index_counts", as_index("index_counts", index_counts), 1, "[B]")
+    expect_shape("feature_counts", as_index("feature_counts", feature_counts), index_counts.shape)
+    sizes = expect_counts("feature_counts", feature_counts, features.shape[0])
+    balls = expect_counts("index_counts", index_counts, indices.shape[0])
+    parts = zip(features.detach().split(sizes), indices.split(balls), grouped.detach().split(balls))
+    clouds = [part for part in parts if part[2].numel()]
+    ends = torch.stack([end for _, own, _ in clouds for end in torch.aminmax(own)]).tolist() if clouds else []
+    for (rows, _, _), lowest, highest in zip(clouds, ends[::2], ends[1::2]):
+        # An empty cloud's balls name its row 0, and the caller discards them.
+        if lowest < 0 or highest >= max(rows.shape[0], 1):
+            raise ValueError(f"indices must lie within their own cloud, got {lowest if lowest < 0 else highest}")
+    return clouds
 
 
 def group_points_wrapper(
@@ -67,9 +71,11 @@ def group_points_wrapper(
 ) -> int:
     """`features` [N, C] to `output` [M, C, K]."""
     expect_floats("features", features, 2, "[N, C]")
-    rows, channels = _rows(indices, index_counts, feature_counts, len(features)), features.shape[1]
-    gathered = features.detach().index_select(0, rows) if len(features) else features.new_zeros(len(rows), channels)
-    fill("output", output, gathered.view(*indices.shape, channels).transpose(1, 2))
+    for rows, own, grouped in _clouds(features, feature_counts, indices, index_counts, "output", output):
+        if not rows.numel():
+            grouped.zero_()
+            continue
+        torch.gather(rows.T.expand(own.shape[0], -1, -1), 2, own[:, None].expand_as(grouped), out=grouped)
     return 1
 
 
@@ -87,8 +93,7 @@ def group_points_grad_wrapper(
 ) -> int:
     """Adds to `grad_features`."""
     expect_floats("grad_features", grad_features, 2, "[N, C]")
-    rows = _rows(indices, index_counts, feature_counts, len(grad_features))
-    expect_shape("grad_output", grad_output, (indices.shape[0], grad_features.shape[1], indices.shape[1]))
-    if len(grad_features):
-        grad_features.detach().index_add_(0, rows, grad_output.detach().transpose(1, 2).flatten(0, 1))
+    for rows, own, grouped in _clouds(grad_features, feature_counts, indices, index_counts, "grad_output", grad_output):
+        if rows.numel():
+            rows.index_add_(0, own.flatten(), grouped.transpose(1, 2).flatten(0, 1))
     return 1

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fatops._for_dropins import CachedTensors, as_index, expect_tensor, is_tracing, winning_rows
-from fatops.sparse import RowLinks
+from fatops._for_dropins import GROUP_LINKS, REDUCE_WITH_RECORD, CachedTensors, as_index, expect_tensor, is_tracing
 
 
 def _can_read(index: Tensor) -> bool:
@@ -44,40 +43,80 @@ def expect_pointers(indptr: Tensor, length: int | None) -> None:
             )
 
 
-def suits_kernels(src: Tensor, index: Tensor, dim: int) -> bool:
-    """They reduce floating-point rows, with one index for each."""
-    is_rows = dim == 0 and src.ndim > 1 and index.shape[0] == index.numel() == src.shape[0]
-    return is_rows and src.is_floating_point() and src.numel() > 0 and _can_read(index)
+def _are_rows(src: Tensor) -> bool:
+    return src.ndim > 1 and src.is_floating_point() and src.numel() > 0
 
 
-class _Sum(torch.autograd.Function):
-    """Its gradient is PyTorch's own gather, so it has derivatives of every order, as the original has."""
+def suits_scatter(src: Tensor, index: Tensor, dim: int) -> bool:
+    """The kernels reduce floating-point rows, with one index for each."""
+    return dim == 0 and _are_rows(src) and index.shape[0] == index.numel() == src.shape[0] and _can_read(index)
+
+
+def suits_segments(src: Tensor, indptr: Tensor) -> bool:
+    return indptr.ndim == 1 and _are_rows(src) and _can_read(indptr)
+
+
+class _Groups(NamedTuple):
+    """As `RowLinks` has them, in int32. A row that is in no group has the target -1, or the number of groups."""
+
+    targets: Tensor
+    starts: Tensor
+    entries: Tensor
+
+
+def _padded(rows: Tensor) -> Tensor:
+    return torch.nn.functional.pad(rows, [0, 0, 0, 1])
+
+
+class _Reduce(torch.autograd.Function):
+    """Its gradient is plain PyTorch, so it has derivatives of every order. The second result is a maximum's rows."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, index: Tensor, size: int, is_mean: bool) -> Tensor:
-        ctx.save_for_backward(index)
-        ctx.links, ctx.is_mean = RowLinks.of_index(index, size), is_mean
-        return ctx.links.scatter(rows, "mean" if is_mean else "sum")
+    def forward(ctx: Any, rows: Tensor, groups: _Groups, reduction: str) -> tuple[Tensor, Tensor]:
+        values, record = REDUCE_WITH_RECORD(rows, None, None, *groups, len(groups.starts) - 1, True, reduction)
+        if reduction == "max":
+            record = record.long().masked_fill_(record < 0, rows.shape[0])
+        ctx.groups, ctx.reduction = groups, reduction
+        ctx.save_for_backward(record)
+        ctx.save_for_forward(record)
+        ctx.mark_non_differentiable(record)
+        return values, record
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (index,) = ctx.saved_tensors
-        if ctx.is_mean:
-            counts = ctx.links.groups()[0].diff().clamp_(min=1)
-            grad = (grad.to(torch.promote_types(grad.dtype, torch.float32)) / counts[:, None]).to(grad.dtype)
-        return grad.index_select(0, index), None, None, None
+    def backward(ctx: Any, grad: Tensor, _: Any) -> tuple[Tensor | None, ...]:
+        (record,), targets = ctx.saved_tensors, ctx.groups.targets[:, 0]
+        if ctx.reduction == "max":
+            return grad.new_zeros(len(targets) + 1, grad.shape[1]).scatter_(0, record, grad)[:-1], None, None
+        if ctx.reduction == "mean":
+            grad = (grad.to(torch.promote_types(grad.dtype, torch.float32)) / record.clamp(min=1)).to(grad.dtype)
+        return _padded(grad).index_select(0, targets % (grad.shape[0] + 1)), None, None
 
     @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, *others: Any) -> Tensor:
-        return ctx.links.scatter(tangent, "mean" if ctx.is_mean else "sum")
+    def jvp(ctx: Any, tangent: Tensor, *others: Any) -> tuple[Tensor | None, ...]:
+        if ctx.reduction == "max":
+            return _padded(tangent).gather(0, ctx.saved_tensors[0]), None
+        return _Reduce.apply(tangent, ctx.groups, ctx.reduction)[0], None
 
 
-def sum_rows(src: Tensor, index: Tensor, size: int, is_mean: bool) -> Tensor:
-    result = _Sum.apply(src.flatten(1), index.flatten(), size, is_mean)
-    return result if src.ndim == 2 else result.view(size, *src.shape[1:])
+def _reduce(src: Tensor, groups: _Groups, reduction: str) -> tuple[Tensor, Tensor]:
+    if reduction == "min":
+        values, rows = _reduce(-src, groups, "max")
+        return 0 - values, rows  # An empty group's 0 stays positive.
+    values, record = _Reduce.apply(src.flatten(1), groups, reduction)
+    if src.ndim == 2:
+        return values, record
+    shape = values.shape[0], *src.shape[1:]
+    return values.view(shape), record.view(shape) if reduction == "max" else record
 
 
-def extreme_rows(src: Tensor, index: Tensor, size: int, is_max: bool) -> Tensor:
-    rows = src.detach().flatten(1)
-    winners = winning_rows(RowLinks.of_index(index.flatten(), size), rows if is_max else -rows)
-    return winners.long().masked_fill_(winners < 0, len(src)).view(size, *src.shape[1:])
+def scatter_rows(src: Tensor, index: Tensor, size: int, reduction: str) -> tuple[Tensor, Tensor]:
+    targets = index.reshape(-1, 1).int().contiguous()
+    return _reduce(src, _Groups(targets, *GROUP_LINKS(targets, size)), reduction)
+
+
+def segment_rows(src: Tensor, indptr: Tensor, reduction: str) -> tuple[Tensor, Tensor]:
+    """The rows are grouped already, so there is no sort."""
+    starts = indptr.to(torch.int32, memory_format=torch.contiguous_format, copy=True)
+    entries = torch.arange(src.shape[0], dtype=torch.int32, device=src.device)
+    targets = torch.searchsorted(starts, entries, out_int32=True, right=True).sub_(1)
+    return _reduce(src, _Groups(targets[:, None], starts, entries), reduction)

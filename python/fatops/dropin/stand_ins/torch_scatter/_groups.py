@@ -35,8 +35,8 @@ def layout(src: Tensor, index: Tensor, dim: int, out: Optional[Tensor], size: Op
 
 def total(src: Tensor, index: Tensor, dim: int, size: int) -> Tensor:
     if not torch.jit.is_scripting():
-        if _eager.suits_kernels(src, index, dim):
-            return _eager.sum_rows(src, index, size, False)
+        if _eager.suits_scatter(src, index, dim):
+            return _eager.scatter_rows(src, index, size, "sum")[0]
     return src.new_zeros(resized(src, dim, size)).scatter_add_(dim, broadcast(index, src, dim), src)
 
 
@@ -58,15 +58,12 @@ def divided(sums: Tensor, divisors: Tensor) -> Tensor:
 
 def mean(src: Tensor, index: Tensor, dim: int, size: int) -> Tensor:
     if not torch.jit.is_scripting():
-        if _eager.suits_kernels(src, index, dim):
-            return _eager.sum_rows(src, index, size, True)
+        if _eager.suits_scatter(src, index, dim):
+            return _eager.scatter_rows(src, index, size, "mean")[0]
     return divided(total(src, index, dim, size), counts(src, index, dim, size))
 
 
 def _arguments(src: Tensor, index: Tensor, dim: int, size: int, is_max: bool) -> Tensor:
-    if not torch.jit.is_scripting():
-        if _eager.suits_kernels(src, index, dim):
-            return _eager.extreme_rows(src, index, size, is_max)
     src, index, shape, length = src.detach(), broadcast(index, src, dim), resized(src, dim, size), src.size(dim)
     best = src.new_zeros(shape).scatter_reduce_(dim, index, src, "amax" if is_max else "amin", include_self=False)
     places = broadcast(torch.arange(length, device=src.device), src, dim)
@@ -76,6 +73,9 @@ def _arguments(src: Tensor, index: Tensor, dim: int, size: int, is_max: bool) ->
 
 def extreme(src: Tensor, index: Tensor, dim: int, size: int, is_max: bool) -> Tuple[Tensor, Tensor]:
     """The first place wins a tie and takes the whole gradient. NaN beats every number."""
+    if not torch.jit.is_scripting():
+        if _eager.suits_scatter(src, index, dim):
+            return _eager.scatter_rows(src, index, size, "max" if is_max else "min")
     arguments, length = _arguments(src, index, dim, size, is_max), src.size(dim)
     if length == 0:
         return total(src, index, dim, size), arguments

@@ -17,44 +17,45 @@ def _segments(indptr: Tensor, length: int) -> Tensor:
     return index.masked_fill_(index < 0, size)
 
 
-def _layout(src: Tensor, indptr: Tensor) -> Tuple[Tensor, int, int]:
+def _reduce(src: Tensor, indptr: Tensor, out: Optional[Tensor], reduction: str) -> Tuple[Tensor, Tensor]:
+    """The second result means something only for an extreme."""
     if not torch.jit.is_scripting():
         _eager.expect_operands(src, "indptr", indptr)
         _eager.expect_pointers(indptr, src.size(indptr.dim() - 1))
-    dim = indptr.dim() - 1
-    return _segments(indptr, src.size(dim)), dim, max(indptr.size(-1) - 1, 0)
-
-
-def _trimmed(groups: Tensor, dim: int, out: Optional[Tensor]) -> Tensor:
-    return _groups.stored(groups.narrow(dim, 0, groups.size(dim) - 1).contiguous(), out)
+        if _eager.suits_segments(src, indptr):
+            values, arguments = _eager.segment_rows(src, indptr, reduction)
+            return _groups.stored(values, out), arguments
+    dim, size = indptr.dim() - 1, max(indptr.size(-1) - 1, 0)
+    index = _segments(indptr, src.size(dim))
+    arguments = index
+    if reduction == "sum":
+        values = _groups.total(src, index, dim, size + 1)
+    elif reduction == "mean":
+        values = _groups.mean(src, index, dim, size + 1)
+    else:
+        values, arguments = _groups.extreme(src, index, dim, size + 1, reduction == "max")
+        arguments = arguments.narrow(dim, 0, size).contiguous()
+    return _groups.stored(values.narrow(dim, 0, size).contiguous(), out), arguments
 
 
 def segment_sum_csr(src: Tensor, indptr: Tensor, out: Optional[Tensor] = None) -> Tensor:
-    index, dim, size = _layout(src, indptr)
-    return _trimmed(_groups.total(src, index, dim, size + 1), dim, out)
+    return _reduce(src, indptr, out, "sum")[0]
 
 
 def segment_add_csr(src: Tensor, indptr: Tensor, out: Optional[Tensor] = None) -> Tensor:
-    return segment_sum_csr(src, indptr, out)
+    return _reduce(src, indptr, out, "sum")[0]
 
 
 def segment_mean_csr(src: Tensor, indptr: Tensor, out: Optional[Tensor] = None) -> Tensor:
-    index, dim, size = _layout(src, indptr)
-    return _trimmed(_groups.mean(src, index, dim, size + 1), dim, out)
-
-
-def _extreme(src: Tensor, indptr: Tensor, out: Optional[Tensor], is_max: bool) -> Tuple[Tensor, Tensor]:
-    index, dim, size = _layout(src, indptr)
-    values, arguments = _groups.extreme(src, index, dim, size + 1, is_max)
-    return _trimmed(values, dim, out), _trimmed(arguments, dim, None)
+    return _reduce(src, indptr, out, "mean")[0]
 
 
 def segment_min_csr(src: Tensor, indptr: Tensor, out: Optional[Tensor] = None) -> Tuple[Tensor, Tensor]:
-    return _extreme(src, indptr, out, False)
+    return _reduce(src, indptr, out, "min")
 
 
 def segment_max_csr(src: Tensor, indptr: Tensor, out: Optional[Tensor] = None) -> Tuple[Tensor, Tensor]:
-    return _extreme(src, indptr, out, True)
+    return _reduce(src, indptr, out, "max")
 
 
 def segment_csr(src: Tensor, indptr: Tensor, out: Optional[Tensor] = None, reduce: str = "sum") -> Tensor:
