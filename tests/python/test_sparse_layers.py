@@ -14,6 +14,7 @@ from torch.nn import functional as dense
 from torch.testing import assert_close
 
 from fatops import _native, sparse
+from fatops.sparse import _cache
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 
@@ -174,6 +175,30 @@ def test_maps_are_built_once_for_layers_directions_and_transposes(monkeypatch):
     down, up = (sparse.Convolution(3, 3, 2, 2, dimension=2, transposed=flag) for flag in (False, True))
     with_gradients(nn.Sequential(*same, down, up, down, up, sparse.Pooling("max", 3, dimension=2)), sample())
     assert [builder.call_count for builder in builders] == [2, 2]
+
+
+@torch.no_grad()
+def test_a_u_net_builds_its_way_back_together_with_its_way_down(monkeypatch):
+    monkeypatch.setattr(_cache, "_used_both_ways", set())
+    monkeypatch.setattr(_native, "complete_kernel_map", mock.Mock(wraps=_native.complete_kernel_map))
+    model = nn.Sequential(*(sparse.Convolution(3, 3, 2, 2, dimension=2, transposed=flag) for flag in (False, True)))
+    x = sample()
+    first, second = (model(sparse.SparseTensor(x.features, x.coordinates)).features for _ in range(2))
+    assert torch.equal(first, second)
+    assert _native.complete_kernel_map.call_count == 2 + 1
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_kernel_of_one_cell_is_a_product_with_or_without_gradients(device, dtype, bias):
+    x, layer = sample(device).to(dtype), sparse.Convolution(3, 20, 1, bias=bias, dimension=2).to(device)
+    if (device, dtype) == ("cpu", torch.float16) and torch.__version__ < "2.2":
+        pytest.skip("this PyTorch has no fp16 products on the CPU")
+    expected = x.features.double() @ layer.kernel.to(dtype).double() + (layer.bias.double() if bias else 0)
+    for has_gradients in (False, True):
+        with torch.set_grad_enabled(has_gradients):
+            got = layer(x).features
+        assert (got.dtype, got.requires_grad) == (dtype, has_gradients)
+        assert (got - expected).norm() <= 4 * torch.finfo(dtype).eps * expected.norm()
 
 
 def test_a_kept_loss_holds_no_map(device):

@@ -63,7 +63,9 @@ class TorchBackend(Backend):
             return array
         if hasattr(torch, "get_autocast_dtype"):
             kind = "cuda" if array.is_cuda else "cpu"
-            wanted = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+            wanted: Any = torch.get_autocast_dtype(kind)
+            if array.dtype == wanted or not torch.is_autocast_enabled(kind):
+                return array
         elif array.is_cuda:
             wanted = torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
         else:
