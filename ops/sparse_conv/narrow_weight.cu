@@ -14,8 +14,8 @@ namespace {
 
 constexpr int kQuad = 4;
 constexpr int kLanePairs = 8;  // Of a warp's 32.
-constexpr int kFragmentsM = kNarrowWeightTile / 16;
-constexpr int kFragmentsN = kNarrowWeightTile / 8;
+[[maybe_unused]] constexpr int kFragmentsM = kNarrowWeightTile / 16;
+[[maybe_unused]] constexpr int kFragmentsN = kNarrowWeightTile / 8;
 static_assert(kNarrowWeightTile == 8 * kQuad);
 
 }  // namespace

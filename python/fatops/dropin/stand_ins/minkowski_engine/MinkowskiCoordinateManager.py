@@ -128,9 +128,7 @@ class CoordinateManager(sparse.CoordinateManager):
         key = self.insert(coordinates, tensor_stride, string_id)
         return CoordinateMapKey.of(key), self.source_rows(key)
 
-    def insert_field(
-        self, coordinates: torch.Tensor, tensor_stride: Any = 1, string_id: str = ""
-    ) -> CoordinateMapKey:
+    def insert_field(self, coordinates: torch.Tensor, tensor_stride: Any = 1, string_id: str = "") -> CoordinateMapKey:
         return CoordinateMapKey.of(self._insert_field(coordinates, tensor_stride, expect_name(string_id)))
 
     def field_to_sparse_insert_and_map(
