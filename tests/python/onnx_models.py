@@ -48,21 +48,22 @@ def exported(path, function, operands, dynamo=False, axes=(0,), export=torch.onn
     return onnx.load(str(path))
 
 
-def run(model, operands, library=None):
+def run(model, operands, library=None, threads="1"):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     if library:
+        options.add_session_config_entry("fatops.threads", threads)
         options.register_custom_ops_library(library)
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     given = {f"input{place}": operand.numpy() for place, operand in enumerate(operands)}
     return [torch.from_numpy(np.array(result)) for result in session.run(None, given)]
 
 
-def assert_matches(model, function, operands, library=None):
+def assert_matches(model, function, operands):
     with torch.no_grad():
         expected = function(*operands)
     expected = list(expected) if isinstance(expected, tuple) else [expected]
-    assert_close(run(model, operands, library), expected, equal_nan=True)
+    assert_close(run(model, operands), expected, equal_nan=True)
 
 
 def others(operands, batch=3, image=None):

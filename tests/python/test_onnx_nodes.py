@@ -71,7 +71,7 @@ def test_the_stored_form_of_version_1(tmp_path):
 
 @each_exporter
 def test_nodes_of_one_operator_get_their_own_bodies(tmp_path, dynamo):
-    operands = [torch.rand(2, 2, 5, 6), torch.rand(2)]
+    operands = [torch.rand(2, 2, 5, 6), torch.rand(2, requires_grad=True)]
     model = with_nodes(tmp_path, two_layers, operands, dynamo=dynamo)
     assert [node.overload for node in nodes_of(model) if node.op_type == "bias_act"] == ["0", "1", "0"]
     assert_matches(inlined(model), two_layers, others(operands))
@@ -90,6 +90,15 @@ def test_a_node_inside_a_projects_function(tmp_path):
     model = with_nodes(tmp_path, Layer.apply, operands)
     assert [node.op_type for node in nodes_of(model)] == ["upfirdn2d", "flow_projection"]
     assert_matches(model, Layer.apply, others(operands))
+
+
+def test_a_fixed_model_keeps_its_sizes_through_a_node(tmp_path):
+    def function(x):
+        weight = fatops.bias_act(x, act="tanh")
+        return torch.nn.functional.conv2d(x, weight)
+
+    operands = [torch.rand(2, 3, 4, 4)]
+    assert_matches(with_nodes(tmp_path, function, operands, axes=()), function, others(operands, batch=2))
 
 
 def test_a_failure_keeps_the_file_and_later_exports_are_plain(tmp_path):

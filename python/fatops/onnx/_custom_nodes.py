@@ -47,7 +47,10 @@ class _Result(torch.autograd.Function):
         if place == 0:
             with tracing.suspended():
                 node.tensors = node.compute(*inputs)
-        return node.tensors[place]
+        result = node.tensors[place]
+        traced = inputs[0].new_empty(0, dtype=result.dtype)  # The tracer takes an unknown result for a constant.
+        with tracing.suspended():
+            return traced.set_(result)  # type: ignore[call-overload]
 
     @staticmethod
     def symbolic(graph: Any, node: CustomNode, place: int, *inputs: Any) -> Any:
@@ -55,7 +58,9 @@ class _Result(torch.autograd.Function):
             typed = {f"{name}_{'s' if isinstance(item, str) else 'i'}": item for name, item in node.attributes.items()}
             values = graph.op(node.name, *inputs, outputs=len(node.shapes), **typed)
             node.values = values if len(node.shapes) > 1 else [values]
-            for value, shape, dtype in zip(node.values, node.shapes, node.dtypes):
-                # The exporter would take the example's sizes for constants.
-                value.setType(torch._C.TensorType.get().with_dtype(dtype).with_sizes([None] * len(shape)))
+            # The exporter takes any size that it is given for a constant, and a model's convolutions may need some.
+            is_fixed = all(None not in (value.type().varyingSizes() or [None]) for value in inputs)
+            for value, tensor in zip(node.values, node.tensors):
+                sizes: list[Any] = [size if is_fixed else None for size in tensor.shape]
+                value.setType(torch._C.TensorType.get().with_dtype(tensor.dtype).with_sizes(sizes))
         return node.values[place]

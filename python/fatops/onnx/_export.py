@@ -25,15 +25,9 @@ _SAMPLES: dict[str, Any] = {"deform_attn": deform_attn.plain_samples, "deform_at
 _ANY_SIZE = 8
 
 
-def export(model: Any, args: Any, f: str | os.PathLike, **options: Any) -> None:
-    """Writes the file `f`, with each operator as one node of `ai.fatops` whose body is a function of standard nodes.
-
-    Args:
-        model, args, options: As for `torch.onnx.export`. The weights go into `f` itself, which holds at most 2 GB.
-    """
+def with_our_nodes(model: Any, args: Any, path: Path, options: dict[str, Any]) -> None:
     import onnx
 
-    path = Path(f)
     calls: list[Call] = []
     check_writable(path)
     with tempfile.TemporaryDirectory() as folder:
@@ -44,14 +38,7 @@ def export(model: Any, args: Any, f: str | os.PathLike, **options: Any) -> None:
     write_whole({path: graph.SerializeToString()})
 
 
-def export_for_tensorrt(model: Any, args: Any, f: Any, *, plugin_version: str = "1", **options: Any) -> Any:
-    """`torch.onnx.export`, with deformable attention as TensorRT's own node wherever that node can compute it.
-
-    Args:
-        plugin_version: "1", or "2" from TensorRT 10.11.
-    """
-    if plugin_version not in ("1", "2"):
-        raise ValueError(f"plugin_version must be '1' or '2', got {plugin_version!r}")
+def with_tensorrt_attention(model: Any, args: Any, f: Any, plugin_version: str, options: dict[str, Any]) -> Any:
     return _export_with(functools.partial(_write_tensorrt_attention, plugin_version), model, args, f, options)
 
 
