@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fatops._arguments import as_finite, as_float, as_int, as_ints, expect_rank
 from fatops._backends.description import DEFINITIONS, widened
-from fatops._backends.onnx_export import export_into
+from fatops._backends.onnx_export import export_into, refuse_onnx_export
 from fatops._backends.pytorch import TORCH, call, checked_in_full
 from fatops._backends.tensor_checks import expect_floats, expect_tensor
 from fatops._backends.tracing import is_compiling, is_exporting_onnx, is_tracing, is_transforming, route
@@ -100,11 +100,13 @@ __all__ = [
     "expect_same_rows",
     "expect_shape",
     "expect_tensor",
+    "export_into",
     "filter_size",
     "fused_block",
     "grid_coordinates",
     "is_compiling",
     "is_differentiated",
+    "is_exporting_onnx",
     "is_tracing",
     "is_transforming",
     "is_unobserved",
@@ -114,6 +116,7 @@ __all__ = [
     "planned",
     "reached_sites",
     "reduce_sites",
+    "refuse_onnx_export",
     "run_into",
     "sorted_sites",
     "widened",

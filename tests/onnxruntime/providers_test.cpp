@@ -7,6 +7,7 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "fatops/memory.h"
@@ -65,6 +66,12 @@ size_t count_of(const std::vector<int64_t>& sizes) {
   return count;
 }
 
+// The caller of the API releases it.
+template <class Value>
+Value* owned(Value value) {
+  return new Value(std::move(value));
+}
+
 template <class Target, class Value>
 OrtStatus* give(Target* target, const Value& value) {
   *target = value;
@@ -73,10 +80,10 @@ OrtStatus* give(Target* target, const Value& value) {
 
 OrtApi stand_in() {
   OrtApi api{};
-  api.CreateStatus = [](OrtErrorCode, const char* message) noexcept { return new OrtStatus{message}; };
+  api.CreateStatus = [](OrtErrorCode, const char* message) noexcept { return owned(OrtStatus{message}); };
   api.GetErrorMessage = [](const OrtStatus* status) noexcept { return status->message.c_str(); };
   api.ReleaseStatus = [](OrtStatus* status) { delete status; };
-  const auto absent = [](auto...) noexcept { return new OrtStatus{"absent"}; };
+  const auto absent = [](auto...) noexcept { return owned(OrtStatus{"absent"}); };
   api.GetSessionConfigEntry = absent;
   api.KernelInfoGetAttribute_int64 = absent;
   api.KernelInfoGetAttribute_float = absent;
@@ -84,13 +91,11 @@ OrtApi stand_in() {
   api.KernelInfoGetAttributeArray_int64 = absent;
   api.KernelInfoGetAttributeArray_float = absent;
 
-  api.CreateCustomOpDomain = [](auto, auto out) noexcept { return give(out, new OrtCustomOpDomain); };
+  api.CreateCustomOpDomain = [](auto, auto out) noexcept { return give(out, owned(OrtCustomOpDomain{})); };
   api.CustomOpDomain_Add = [](auto domain, auto op) noexcept { return give(&domain->ops.emplace_back(), op); };
   api.AddCustomOpDomain = [](auto options, auto domain) noexcept { return give(&options->domain, domain); };
 
-  api.GetTensorTypeAndShape = [](auto tensor, auto out) noexcept {
-    return give(out, new OrtTensorTypeAndShapeInfo(tensor->shape));
-  };
+  api.GetTensorTypeAndShape = [](auto tensor, auto out) noexcept { return give(out, owned(tensor->shape)); };
   api.ReleaseTensorTypeAndShapeInfo = [](auto shape) { delete shape; };
   api.GetTensorElementType = [](auto shape, auto out) noexcept { return give(out, shape->type); };
   api.GetDimensionsCount = [](auto shape, auto out) noexcept { return give(out, shape->sizes.size()); };

@@ -135,6 +135,48 @@ def test_an_extension_inside_its_projects_function(path):
     assert_matches(exported(path, Attention.apply, operands), Attention.apply, others(operands))
 
 
+def filled(function, like, *operands, after=()):
+    output = torch.zeros_like(like)
+    function(*operands, output, *after)
+    return output
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.usefixtures("_dropins")
+def test_extensions_that_are_written_in_python(path):
+    from fatops.dropin.stand_ins import mmcv_correlation
+
+    resample, norm, dcn = map(importlib.import_module, ("resample2d_cuda", "channelnorm_cuda", "DCNv3"))
+
+    def function(image, flow):
+        sizes = (1, 1, 1, 1, 0, 0, 1, 1, 1, 1, 1, 1)
+        pixels, offsets = image.permute(0, 2, 3, 1), flow.permute(0, 2, 3, 1)
+        return (
+            filled(resample.forward, image, image, flow, after=[1]),
+            filled(norm.forward, image[:, :1], image, after=[2]),
+            filled(mmcv_correlation.correlation_forward, image[:, None, :1], image, image, after=sizes),
+            dcn.dcnv3_forward(pixels, offsets, pixels[..., :1], 1, 1, 1, 1, 0, 0, 1, 1, 1, 3, 1.5, 64, 0),
+        )
+
+    operands = [torch.rand(2, 3, 5, 6), torch.rand(2, 2, 5, 6)]
+    assert_matches(exported(path, function, operands), function, others(operands))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("name", ["softnms", "roi_align", "dim_size", "view"])
+def test_stand_ins_that_the_graph_would_miss_are_refused(path, name):
+    from fatops.dropin.stand_ins import channel_norm_extension, mmcv_roi_align, mmcv_upright_boxes, torch_scatter
+
+    calls = {
+        "softnms": lambda x: mmcv_upright_boxes.softnms(x[0, 0], x[0, 0, 0], torch.zeros(4, 5), 0.3, 0.5, 0, 1, 0),
+        "roi_align": lambda x: mmcv_roi_align.roi_align_forward(x, torch.zeros(1, 5), x, x, x, 4, 4, 1.0, 2, 1, True),
+        "dim_size": lambda x: torch_scatter.scatter_sum(x[0, 0, 0], x[0, 0, 0].long()),
+        "view": lambda x: channel_norm_extension.forward(x, torch.zeros(16).view(1, 1, 4, 4), 2),
+    }
+    with pytest.raises(NotImplementedError, match=f"{name} cannot be exported to ONNX"):
+        exported(path, calls[name], [torch.rand(1, 1, 4, 4)])
+
+
 def test_a_program_that_was_exported_earlier(path):
     pytest.importorskip("onnxscript")
     function, operands = sample_call("bias_act", lambda tensor: tensor)

@@ -89,7 +89,7 @@ def test_a_bad_thread_count():
 
 
 def test_a_process_with_no_pytorch_finds_the_library():
-    code = "import sys; sys.modules['torch'] = sys.modules['onnx'] = None; import fatops.onnx as o; print(o.library_path())"
+    code = "import sys; sys.modules.update(torch=None, onnx=None); import fatops.onnx as o; print(o.library_path())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == LIBRARY
 
 

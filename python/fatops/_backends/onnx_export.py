@@ -38,7 +38,7 @@ _SCATTER_ADD_OPSET = 16
 def export_call(op: Definition, arguments: Sequence[Any], compose: Callable[..., Any]) -> Any:
     """The results of a call, from operations that the exporter can write. `compose` runs the composed form."""
     if op.name not in EXPORTED:
-        raise NotImplementedError(f"fatops::{op.name} cannot be exported to ONNX: {_refusal(op)}")
+        refuse_onnx_export(f"fatops::{op.name}", _refusal(op))
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         # The composed forms read only sizes that a model cannot vary, such as a filter's.
@@ -56,9 +56,18 @@ def export_call(op: Definition, arguments: Sequence[Any], compose: Callable[...,
         return compose(op, *arguments) if results is None else results
 
 
-def export_into(output: Tensor, result: Tensor, resize: bool) -> None:
+def refuse_onnx_export(name: str, reason: str) -> None:
+    """Raises if this call is being exported."""
+    if tracing.is_exporting_onnx():
+        raise NotImplementedError(f"{name} cannot be exported to ONNX: {reason}")
+
+
+def export_into(output: Tensor, result: Tensor, resize: bool = False) -> None:
     """Makes the caller's tensor stand for `result` in the graph."""
-    if tracing.is_jit_tracing() and output._base is None:
+    if tracing.is_jit_tracing():
+        if output._base is not None:
+            refuse_onnx_export("A result that is written into a view", "the exporter would not update the view's base")
+        result = result.to(output.dtype)
         # This tracer forgets a resized tensor, and a copy would keep the example's size.
         with tracing.suspended():
             (output.resize_(result.shape) if resize else output).detach().copy_(result)

@@ -6,7 +6,7 @@ from typing import Sequence
 
 from torch import Tensor
 
-from fatops._for_dropins import expect_tensor
+from fatops._for_dropins import expect_tensor, export_into, is_exporting_onnx
 
 
 def expect_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
@@ -18,7 +18,10 @@ def expect_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
 def fill(name: str, buffer: Tensor, values: Tensor) -> None:
     """`copy_` alone would broadcast."""
     expect_shape(name, buffer, values.shape)
-    buffer.detach().copy_(values.detach())
+    if is_exporting_onnx():
+        export_into(buffer, values.detach())
+    else:
+        buffer.detach().copy_(values.detach())
 
 
 def fill_start(name: str, buffer: Tensor, values: Tensor) -> None:

@@ -46,8 +46,8 @@ class Window:
     def __init__(self, input: Tensor, settings: Sequence[Any], remove_center: Any) -> None:
         expect_floats("input", input, 4, "[N, H, W, group * group_channels]")
         self._input = input
-        self._rows = _Axis("h", input.shape[1], *settings[0:8:2])
-        self._columns = _Axis("w", input.shape[2], *settings[1:8:2])
+        self._rows = _Axis("h", int(input.shape[1]), *settings[0:8:2])
+        self._columns = _Axis("w", int(input.shape[2]), *settings[1:8:2])
         self.groups, self._channels = as_int("group", settings[8], 1), as_int("group_channels", settings[9], 1)
         expect_shape("input", input, (*input.shape[:3], self.groups * self._channels))
         self._scale = as_finite("offset_scale", settings[10])
@@ -55,7 +55,7 @@ class Window:
         self.taps = self._rows.kernel * self._columns.kernel - self._removes_center
         if not self.taps:
             raise ValueError("remove_center needs a kernel of more than one tap, got 1 x 1")
-        self.pixels = (len(input), self._rows.outputs, self._columns.outputs)
+        self.pixels = (input.shape[0], self._rows.outputs, self._columns.outputs)
 
     def expect_per_pixel(self, name: str, tensor: Tensor, columns: int) -> None:
         expect_floats(name, tensor)
@@ -82,7 +82,8 @@ class Window:
         rows, columns, value = self._rows, self._columns, self._input
         if (rows.padded_size, columns.padded_size) != value.shape[1:3]:
             value = pad(value, [0, 0, 0, columns.padded_size - columns.size, 0, rows.padded_size - rows.size])
-        value = value.flatten(1, 2).unflatten(2, (self.groups, self._channels))
+        # After `unflatten`, the TorchScript exporter to ONNX would keep the example's batch.
+        value = value.reshape(value.shape[0], value.shape[1] * value.shape[2], self.groups, self._channels)
 
         # The column is the slow index of a tap. Positions are never held in 16 bits.
         taps = torch.arange(self.taps, dtype=torch.promote_types(value.dtype, torch.float32), device=value.device)
@@ -90,10 +91,10 @@ class Window:
             taps += taps >= columns.kernel // 2 * rows.kernel + rows.kernel // 2
         x = columns.locations(torch.div(taps, rows.kernel, rounding_mode="floor"), self._scale)
         y = rows.locations(taps % rows.kernel, self._scale)[:, None]
-        across, down = offset.reshape(*self.pixels, self.groups, self.taps, 2).unbind(-1)
+        across, down = offset.reshape(*offset.shape[:3], self.groups, self.taps, 2).unbind(-1)
         x = x.add(across, alpha=self._scale / columns.padded_size)
         y = y.add(down, alpha=self._scale / rows.padded_size)
-        samples = (len(value), rows.outputs * columns.outputs, self.groups, 1, self.taps)
+        samples = (value.shape[0], rows.outputs * columns.outputs, self.groups, 1, self.taps)
         locations = torch.stack([x, y], -1).reshape(*samples, 2)
         return value, [(rows.padded_size, columns.padded_size)], None, locations, mask.reshape(samples)
 

@@ -22,7 +22,8 @@ def convolve(
     window = Window(input, settings, remove_center)
     groups, taps = window.groups, window.taps
     window.expect_per_pixel("offset_mask", offset_mask, packed_columns(groups, taps))
-    offset, mask = offset_mask[..., : 3 * groups * taps].unflatten(3, (groups, 3 * taps)).split([2 * taps, taps], 4)
+    packed = offset_mask[..., : 3 * groups * taps].view(*offset_mask.shape[:3], groups, 3 * taps)
+    offset, mask = packed.split([2 * taps, taps], 4)
     return window.output(offset, widened(mask).softmax(4) if softmax else mask)
 
 
@@ -33,5 +34,5 @@ def attend(value: Tensor, shapes: Any, starts: Any, loc_attn: Tensor, points: in
     if loc_attn.shape[3] != 3 * levels * points:
         raise ValueError(f"loc_attn must have shape [N, Q, M, {3 * levels * points}], got {list(loc_attn.shape)}")
     locations, logits = loc_attn.split([2 * levels * points, levels * points], 3)
-    weights = widened(logits).softmax(3).unflatten(3, (levels, points))
-    return ms_deform_attn(value, shapes, starts, locations.unflatten(3, (levels, points, 2)), weights)
+    weights = widened(logits).softmax(3).view(*logits.shape[:3], levels, points)
+    return ms_deform_attn(value, shapes, starts, locations.view(*weights.shape, 2), weights)

@@ -67,7 +67,7 @@ def _correlate(a: Tensor, b: Tensor, rows: _Axis, columns: _Axis) -> Tensor:
     if vars(rows) == vars(columns) and rows.span == rows.window and rows.window % 2 and rows.patch % 2:
         geometry = {"kernel_size": rows.window, "stride1": rows.stride, "stride2": rows.step}
         means = fatops.correlation(a, b, rows.reach, padding=rows.padding + rows.reach, **geometry)
-        return means.unflatten(1, (rows.patch, rows.patch)) * (a.shape[1] * rows.window**2)
+        return _by_displacement(means * (a.shape[1] * rows.window**2), rows, columns)
 
     height, width = a.shape[2:]
     b = pad(b, [columns.reach, columns.reach, rows.reach, rows.reach])
@@ -79,4 +79,8 @@ def _correlate(a: Tensor, b: Tensor, rows: _Axis, columns: _Axis) -> Tensor:
     sums = pad(torch.stack(products, 1), [columns.padding, columns.padding, rows.padding, rows.padding])
     for dim, axis in ((2, rows), (3, columns)):
         sums = sums.unfold(dim, axis.span, axis.stride)[..., :: axis.dilation].sum(-1)
-    return sums.unflatten(1, (rows.patch, columns.patch))
+    return _by_displacement(sums, rows, columns)
+
+
+def _by_displacement(volume: Tensor, rows: _Axis, columns: _Axis) -> Tensor:
+    return volume.reshape(volume.shape[0], rows.patch, columns.patch, *volume.shape[2:])

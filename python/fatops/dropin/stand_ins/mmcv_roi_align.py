@@ -7,7 +7,7 @@ from typing import Iterator, NamedTuple
 import torch
 from torch import Tensor
 
-from fatops._for_dropins import as_float, as_int, expect_floats, widened, winning_rows
+from fatops._for_dropins import as_float, as_int, expect_floats, refuse_onnx_export, widened, winning_rows
 from fatops.dropin._buffers import expect_beside, expect_boxes, expect_shape, fill
 from fatops.dropin._sampling import area, clamped_corners
 from fatops.sparse import RowLinks
@@ -101,6 +101,7 @@ class _Bins:
     def __init__(
         self, name: str, maps: Tensor, rois: Tensor, rows: int, columns: int, scale: float, ratio: int, aligned: bool
     ) -> None:
+        refuse_onnx_export("roi_align", "its samples depend on the boxes' values. torchvision's roi_align does export")
         expect_floats(name, maps, 4, "[N, C, H, W]")
         expect_boxes(5, rois=rois)
         expect_beside("rois", rois, name, maps)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fatops._for_dropins import as_float, as_int, expect_floats, widened
+from fatops._for_dropins import as_float, as_int, expect_floats, refuse_onnx_export, widened
 from fatops.dropin._buffers import expect_beside, expect_boxes, expect_shape, fill, fill_start
 from fatops.dropin._sampling import area
 
@@ -42,6 +42,7 @@ def softnms(
     offset: int,
 ) -> Tensor:
     """Writes each pick and its lowered score to a row of `dets` [N, 5], and returns the picks' indices."""
+    refuse_onnx_export("softnms", "its picks depend on the boxes' values. Export the model without this step")
     expect_boxes(4, boxes=boxes)
     expect_floats("scores", scores)
     expect_shape("scores", scores, boxes.shape[:1])

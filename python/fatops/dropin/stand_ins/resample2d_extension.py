@@ -37,7 +37,7 @@ def backward(
 def _check(image: Tensor, flow: Tensor, kernel_size: int) -> None:
     expect_floats("image", image, 4, "[N, C, H, W]")
     expect_floats("flow", flow)
-    expect_shape("flow", flow, (len(image), 2, *image.shape[2:]))
+    expect_shape("flow", flow, (image.shape[0], 2, *image.shape[2:]))
     expect_beside("flow", flow, "image", image)
     if kernel_size != 1:
         raise ValueError(f"kernel_size must be 1, got {kernel_size!r}")

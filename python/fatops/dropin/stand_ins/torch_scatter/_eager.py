@@ -7,7 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fatops._for_dropins import GROUP_LINKS, REDUCE_WITH_RECORD, CachedTensors, as_index, expect_tensor, is_tracing
+from fatops._for_dropins import (
+    GROUP_LINKS,
+    REDUCE_WITH_RECORD,
+    CachedTensors,
+    as_index,
+    expect_tensor,
+    is_tracing,
+    refuse_onnx_export,
+)
 
 
 def _can_read(index: Tensor) -> bool:
@@ -27,6 +35,7 @@ def checked_size(index: Tensor, size: int | None) -> int:
     """The number of groups: `size`, or as many as `index` names. On a GPU a bad index would end the process."""
     if size is not None and not _can_read(index):
         return size
+    refuse_onnx_export("A scatter with no dim_size", "the size of its result depends on the index's values")
     lowest, highest = torch.stack(torch.aminmax(index)).tolist() if index.numel() else (0, -1)
     size = highest + 1 if size is None else size
     if lowest < 0 or highest >= size:

@@ -68,7 +68,7 @@ class DCNv4(nn.Module):
         height, width = as_ints("shape", round(input.shape[1] ** 0.5) if shape is None else shape, 2, 0)
         if input.shape[1:] != (height * width, self.channels):
             raise ValueError(f"input must have shape [N, {height} * {width}, {self.channels}], got {list(input.shape)}")
-        image = input.unflatten(1, (height, width))
+        image = input.view(input.shape[0], height, width, input.shape[2])
         value = image if self.without_pointwise else self.value_proj(image)
         if self.dw_kernel_size is not None:
             image = self.offset_mask_dw(image.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
