@@ -30,6 +30,7 @@ WRITER: ContextVar[Callable[[Definition, tuple[Any, ...]], Any] | None] = Contex
 """`fatops.onnx` sets this to write a call as one node. It gives the results, or None to ask for the standard nodes."""
 
 _C: Any = torch._C
+_FunctionMode: Any = getattr(torch.overrides, "TorchFunctionMode", object)
 _FILTERS = ("f", "fu", "fd")
 _NEUTRAL = {"add": 0, "radd": 0, "sub": 0, "mul": 1, "rmul": 1, "div": 1, "truediv": 1}
 _SCATTER_ADD_OPSET = 16
@@ -140,7 +141,7 @@ def _may_vary(item: Any, filters: list[Tensor]) -> bool:
     return False
 
 
-class _WithoutIdentities(torch.overrides.TorchFunctionMode):
+class _WithoutIdentities(_FunctionMode):
     """Keeps x + 0 and x * 1 out of a trace.
 
     The TorchScript exporter fails on them inside an autograd Function, which is where projects call their extensions.
