@@ -12,13 +12,14 @@ from fatops._backends.tracing import are_plain
 from fatops._ops.sparse_conv import convolve_checked
 from fatops._ops.sparse_conv_eager import convolve_eagerly
 from fatops.sparse._batch_norm import NormCall
-from fatops.sparse._checks import expect_floating, expect_parameter, expect_tensor
+from fatops.sparse._checks import expect_tensor
 from fatops.sparse._dense import dense_index, expect_addressable
 from fatops.sparse._fused import convolve_and_normalize
 from fatops.sparse._inner import LINEAR, Activation, activation_of
 from fatops.sparse._links import RowLinks
 from fatops.sparse._recordable import recordable
 from fatops.sparse._sites import Located, Route, planned
+from fatops.sparse.functional import matrix_product
 
 
 def expect_shape(features: Any, rows: int | None, channels: int | None) -> None:
@@ -31,14 +32,9 @@ def expect_shape(features: Any, rows: int | None, channels: int | None) -> None:
 
 
 def multiply_rows(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A kernel of one cell. `weight` is [C_in, C_out], and is rounded to the features' dtype as any other kernel is."""
+    """`weight` is [C_in, C_out]."""
     expect_shape(features, None, weight.shape[0])
-    features = TORCH.autocast(features)
-    if weight.dtype != features.dtype or weight.device != features.device:
-        expect_floating(features)
-        expect_parameter("weight", weight, features)
-        weight = weight.to(features.dtype)
-    return features.mm(weight) if bias is None else torch.addmm(bias.to(features.dtype), features, weight)
+    return matrix_product(features, weight, bias)
 
 
 @recordable

@@ -120,19 +120,22 @@ def _multiply_rows(x: Self, weight: torch.Tensor, bias: torch.Tensor | None, win
     expect_kind("the input", x, Rows)
     x.manager.expect_dimension(window)
     expect_channels(x, weight.shape[0])
-    features = TORCH.autocast(x._read())
+    return x._sealed(matrix_product(x._read(), weight, bias), x.key)
+
+
+def matrix_product(features: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """A kernel of one cell. `weight` is [C_in, C_out], and is rounded to the features' dtype as any other kernel is."""
+    features = TORCH.autocast(features)
     if bias is not None:
         bias = per_channel("bias", bias, weight.shape[1], features)
     is_small = features.is_cuda and not is_compiling() and len(features) * weight.numel() <= _MAX_SMALL_PRODUCTS
     if is_small and route(3, 3, (features, weight, bias)) is False:
-        return x._sealed(DENSE(features, weight, None if bias is None else bias.reshape(-1)), x.key)
+        return DENSE(features, weight, None if bias is None else bias.reshape(-1))
     if weight.dtype != features.dtype or weight.device != features.device:
         expect_floating(features)
         expect_parameter("weight", weight, features)
         weight = weight.to(features.dtype)
-    if bias is None:
-        return x._sealed(features.mm(weight), x.key)
-    return x._sealed(torch.addmm(bias.to(features.dtype), features, weight), x.key)
+    return features.mm(weight) if bias is None else torch.addmm(bias.to(features.dtype), features, weight)
 
 
 @recordable
