@@ -519,3 +519,16 @@ def test_a_graph_writes_its_last_norm_and_updates_the_statistics(device):
             scene.leaves[0].square_()
         graph.replay()
         assert_close((y.features, s.module.state_dict()), (plain.norm(plain.fresh()), plain.module.state_dict()))
+
+
+@on_gpu
+@torch.no_grad()
+def test_a_replay_does_not_reach_a_norm_that_was_called_before_it(device):
+    s, plain, graph = Scene(False, device), Scene(True, device), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        x = s.fresh()
+    graph.replay()
+    y = s.norm(x)
+    s.leaves[0].square_()
+    graph.replay()
+    assert_close(y.features, plain.norm(plain.fresh()))

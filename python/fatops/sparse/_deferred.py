@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, Tuple
 import torch
 from torch import Tensor
 
-from fatops._backends.tracing import is_watched, may_hook_saved_tensors, raw_stream
+from fatops._backends.tracing import is_compiling, is_watched, may_hook_saved_tensors, raw_stream
 from fatops._cached.with_torch import CachedTensors
 from fatops.sparse._batch_norm import NormCall
 from fatops.sparse._inner import LINEAR, Activation
@@ -40,6 +40,11 @@ class Seal:
     is_intact = True
     readers: tuple[weakref.ref[Any], ...] = ()
     """The sparse tensors whose outputs may still be waiting to be computed from it."""
+
+    @staticmethod
+    def of(features: Tensor) -> Seal | None:
+        """For a new array. None if it may belong to a CUDA graph, whose replays would write to it unnoticed."""
+        return None if is_compiling() or (features.is_cuda and raw_stream(features.get_device())) else Seal()
 
     def add_reader(self, reader: Any) -> None:
         self.readers = (*(known for known in self.readers if known() is not None), weakref.ref(reader))

@@ -251,7 +251,7 @@ class Rows:
     def _sealed(self: Self, features: torch.Tensor, key: MapKey) -> Self:
         """As `on`, for a new array that no one else holds."""
         result = self.on(features, key)
-        result._seal = Seal()
+        result._seal = Seal.of(features)
         return result
 
     def _alias(self: Self) -> Self:
@@ -269,8 +269,8 @@ class Rows:
         return is_plain and array.dtype is like.dtype and array.shape == shape and array.device == like.device
 
     def _waiting_for(self: Self, deferred: Deferred, key: MapKey) -> Self:
-        result = self._sealed(deferred.input, key)
-        result._deferred = deferred
+        result = self.on(deferred.input, key)
+        result._deferred, result._seal = deferred, Seal()
         deferred.seal.add_reader(result)
         return result
 

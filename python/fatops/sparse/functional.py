@@ -43,7 +43,7 @@ __all__ = [
     "unpool",
 ]
 
-# Up to here a GPU is done before the host, which PyTorch's casts and product take three times as long as our call.
+# Up to here a GPU is done before the host, which PyTorch's 16-bit casts and product take thrice as long as our call.
 _MAX_SMALL_PRODUCTS = 2**30
 
 Target = Union[SparseTensor, MapKey, torch.Tensor, None]
@@ -129,7 +129,7 @@ def matrix_product(features: torch.Tensor, weight: torch.Tensor, bias: torch.Ten
     if bias is not None:
         bias = per_channel("bias", bias, weight.shape[1], features)
     is_small = features.is_cuda and not is_compiling() and len(features) * weight.numel() <= _MAX_SMALL_PRODUCTS
-    if is_small and route(3, 3, (features, weight, bias)) is False:
+    if is_small and features.element_size() == 2 and route(3, 3, (features, weight, bias)) is False:
         return DENSE(features, weight, None if bias is None else bias.reshape(-1))
     if weight.dtype != features.dtype or weight.device != features.device:
         expect_floating(features)
