@@ -23,7 +23,8 @@ typedef struct fatops_network_info {
   int64_t weight_bytes;
 } fatops_network_info;
 
-/** Your arrays for one result. A call lowers `sizes[0]` of both to the rows that it wrote, so set it for every frame. */
+/** Your arrays for one result. A call lowers `sizes[0]` of both to the rows that it wrote, so set it for every frame.
+ */
 typedef struct fatops_network_output {
   /** [room for its rows, C], or the shape of a dense output. Only a generated map has more rows than the input. */
   fatops_view* features;

@@ -25,8 +25,8 @@ struct CoordinateMap {
   View coordinates;  ///< int32 [rows, 1 + D].
   View table;        ///< int32 [coordinate_table_size(points)], opaque.
   /// Only in a map that was built with a capacity (see maps.h): int32 [2] on its device. The first entry is the number
-  /// of rows that the map needs, which is an overflow if `coordinates` has fewer. Rows past it are padding, and hold -1.
-  /// The second is -1, or the first point that was not finite or did not fit int32.
+  /// of rows that the map needs, which is an overflow if `coordinates` has fewer. Rows past it are padding, and hold
+  /// -1. The second is -1, or the first point that was not finite or did not fit int32.
   View count = {};
 };
 

@@ -68,7 +68,10 @@ void copy_coordinates(const View& from, fatops_view& given, const Context& conte
 }
 
 Status run(const Network* network, const fatops_frame& given, const fatops_context& resources) {
-  Frame frame{optional_view(given.features), optional_view(given.coordinates), optional_view(given.report), {},
+  Frame frame{optional_view(given.features),
+              optional_view(given.coordinates),
+              optional_view(given.report),
+              {},
               optional_view(given.count)};
   if (given.capacity != nullptr)
     frame.capacity = dense_view(given.capacity, DType::i64, Device::cpu(), {int64_t{saturated(given.capacity_count)}});
@@ -80,7 +83,8 @@ Status run(const Network* network, const fatops_frame& given, const fatops_conte
   }
   Scratch scratch(resources);
   const Context context = from_c(resources);
-  const Status status = run_network(network, frame, outputs.data(), saturated(outputs.size()), scratch.allocator(), context);
+  const Status status =
+      run_network(network, frame, outputs.data(), saturated(outputs.size()), scratch.allocator(), context);
   for (size_t index = 0; status.ok() && index < outputs.size(); ++index) {
     const fatops_network_output& output = given.outputs[index];
     output.features->sizes[0] = outputs[index].features.sizes[0];
@@ -103,7 +107,8 @@ fatops_code fatops_load_network(const char* path, const void* data, size_t bytes
     if (info != nullptr) read_sized("info", info, sizeof(fatops_network_info));
     Network* loaded = nullptr;
     NetworkInfo own;
-    const Status status = load_network({path, data, bytes}, from_c(device), &loaded, &own, from_c(read_context(context)));
+    const Status status =
+        load_network({path, data, bytes}, from_c(device), &loaded, &own, from_c(read_context(context)));
     *network = reinterpret_cast<fatops_network*>(loaded);
     if (info != nullptr) {
       *info = {info->struct_size, own.dimension, own.channels,    static_cast<int32_t>(own.coordinate_dtype),
@@ -121,7 +126,8 @@ fatops_code fatops_describe_network_output(const fatops_network* network, size_t
   return to_c(status);
 }
 
-fatops_code fatops_run_network(const fatops_network* network, const fatops_frame* frame, const fatops_context* context) {
+fatops_code fatops_run_network(const fatops_network* network, const fatops_frame* frame,
+                               const fatops_context* context) {
   return to_c(guarded("run_network", [&] {
     const fatops_frame given = read_sized("frame", frame, offsetof(fatops_frame, report));
     return run(reinterpret_cast<const Network*>(network), given, read_context(context));

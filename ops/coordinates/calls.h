@@ -42,7 +42,8 @@ struct Search {
 };
 
 // `orders` is int32 [the rows of all searches], and receives each one's `NeighborTable::order` in turn. They share one
-// sort, whose launches take longer than its work.
-Status search(const char* function, const std::vector<Search>& searches, const View& orders, const Context& context);
+// sort, whose launches take longer than its work. Unless it `sorts`, any order may come back.
+Status search(const char* function, const std::vector<Search>& searches, const View& orders, const Context& context,
+              bool sorts = true);
 
 }  // namespace fatops::detail::coordinates

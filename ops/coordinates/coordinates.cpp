@@ -190,12 +190,14 @@ Status locate(const char* function, const View& points, const View& count, const
   return call.run([&](auto) { locate_on_host(problem, call); }, [&] { locate_cuda(problem, call); });
 }
 
-Status search(const char* function, const std::vector<Search>& searches, const View& orders, const Context& context) {
+Status search(const char* function, const std::vector<Search>& searches, const View& orders, const Context& context,
+              bool sorts) {
   const View& subject = searches.front().coordinates;
-  SearchBatch batch{};
+  SearchBatch batch{{}, 0, nullptr, sorts};
   std::vector<std::vector<int64_t>> negated(searches.size());
   for (size_t index = 0; index < searches.size(); ++index) {
-    batch.rows += batch.searches.emplace_back(describe_search(searches[index], subject.device, negated[index])).rows.room;
+    batch.rows +=
+        batch.searches.emplace_back(describe_search(searches[index], subject.device, negated[index])).rows.room;
   }
   batch.orders = index_array<int32_t>("table.order", orders, {batch.rows}, subject.device);
 

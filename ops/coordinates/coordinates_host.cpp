@@ -26,7 +26,8 @@ BuildResult insert_points(const BuildProblem& problem, int32_t* rows) {
   for (int64_t position = 0; position < problem.points; ++position) {
     const int64_t point = problem.point_at(position);
     const auto outcome = problem.make_point(point, rows + result.rows * problem.columns);
-    if (outcome == BuildProblem::Outcome::out_of_range && (result.first_bad_point < 0 || point < result.first_bad_point))
+    if (outcome == BuildProblem::Outcome::out_of_range &&
+        (result.first_bad_point < 0 || point < result.first_bad_point))
       result.first_bad_point = point;
     int64_t row = -1;
     if (outcome == BuildProblem::Outcome::kept) {
@@ -70,7 +71,8 @@ BuildResult build_on_host(BuildProblem problem, Call& call) {
   if (problem.by_batch) {
     const auto precedes = [&](int32_t a, int32_t b) { return problem.batch_key(a) < problem.batch_key(b); };
     std::iota(visits, visits + source_rows, 0);
-    if (!std::is_sorted(visits, visits + source_rows, precedes)) std::stable_sort(visits, visits + source_rows, precedes);
+    if (!std::is_sorted(visits, visits + source_rows, precedes))
+      std::stable_sort(visits, visits + source_rows, precedes);
     problem.visits = visits;
   }
   const BuildResult result = insert_points(problem, rows);

@@ -185,6 +185,7 @@ struct SearchBatch {
   std::vector<SearchProblem> searches;
   int64_t rows;
   int32_t* orders;
+  bool sorts;  // Otherwise a GPU leaves the rows in their own order.
 };
 
 // A corner of the cell that holds a point. Bit a of `corner` picks the upper end of axis a.

@@ -14,6 +14,7 @@ struct SplitK {
   uint8_t* offset_counts = nullptr;  // [tiles, rounded up to 4]: the offsets that some row of each tile has.
   unsigned* arrivals = nullptr;      // [slots, tiles along N]: 0 before a launch, and again after it.
   float4* partials = nullptr;        // [slots, tiles along N, a block's accumulators]
+  bool is_scheduled = false;  // The caller has counted the tiles' offsets. Otherwise the kernel just before does.
 };
 
 // The forward pass or the features' gradient, on the tensor cores of sm_80 and later.
@@ -30,7 +31,7 @@ class TensorGather {
   Packing a_;
   Packing b_;
   SplitK split_k_;
-  bool is_scheduled_ = false;  // The caller has counted the tiles' offsets.
+  bool follows_layer_;
 };
 
 // The same for every image and dtype. `problem.b` is [volume, k, n].

@@ -75,7 +75,7 @@ __device__ __forceinline__ void redo_element(const GatherProblem& problem, int r
     FATOPS_KEEP_LOOP
     for (int k = 0; k < problem.k && !std::isnan(sum); k += kStep) {
       Accumulator<T> of_a[kStep], of_b[kStep];
-      load_widened(a + k, of_a);
+      widen_pack(Pack<T, kStep>::load(a + k), of_a);
       load_widened(b + (KMajor ? k : int64_t{k} * problem.n), of_b);
 #pragma unroll
       for (int index = 0; index < kStep; ++index) sum += of_a[index] * of_b[index];

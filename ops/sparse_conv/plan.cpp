@@ -60,12 +60,17 @@ SplitKPlan plan_split_k(const Problem& problem, const GatherPlan& plan, int busy
   const int volume = problem.gather.volume;
   const int wave = gpu.multiprocessors * tuning::gather_blocks_per_sm(plan.tile_n) / plan.tiles_n;
   const int chunks = ceil_div(problem.gather.k, per_chunk(problem.dtype));
-  const int min_offsets = ceil_div(policy.min_steps * kLineBytes / kChunkBytes, chunks);
+  const int min_steps =
+      problem.schedule != nullptr ? lesser(policy.min_steps, tuning::kMinScheduledSteps) : policy.min_steps;
+  const int min_offsets = ceil_div(min_steps * kLineBytes / kChunkBytes, chunks);
   if (!allows_split_k(plan.tiles_m, volume) || volume < 2 * min_offsets || busy_tiles > policy.max_waves * wave)
     return {};
   const int extra = lesser(static_cast<int>(policy.extra_waves * wave), ceil_div(busy_tiles * volume, min_offsets));
-  const int slots = lesser(static_cast<int>(policy.slot_waves * wave), extra + lesser(extra, busy_tiles));
-  return slots < 2 ? SplitKPlan{} : SplitKPlan{extra, slots, min_offsets};
+  const int wanted = lesser(static_cast<int>(policy.slot_waves * wave), extra + lesser(extra, busy_tiles));
+  const int64_t slot_bytes = int64_t{plan.tiles_n} * plan.tile_n * kGatherTileM * int64_t{sizeof(float)};
+  const auto slots = static_cast<int>(lesser<int64_t>(wanted, problem.max_partial_bytes / slot_bytes));
+  if (slots < 2 || (slots < wanted && slots < tuning::kMinSlotWaves * wave)) return {};
+  return {lesser(extra, slots), slots, min_offsets};
 }
 
 GatherPlan plan_gather(const Problem& problem, Math math, const Gpu& gpu) {
@@ -83,6 +88,11 @@ GatherPlan plan_gather(const Problem& problem, Math math, const Gpu& gpu) {
   const int busy_tiles = problem.expected_m > 0 ? ceil_div(problem.expected_m, kGatherTileM) : plan.tiles_m;
   // Only warpgroups have the registers and the shared memory for 256 columns.
   plan.tile_n = gather_tile_n(gather.n, busy_tiles, has_wgmma(gpu) && math != Math::split_tf32 ? 256 : 128, gpu);
+  // On an H200 a room's layer of 96 channels takes 31 us with this tile, and 36 with one of 128.
+  if (plan.tile_n == 128 && gather.n <= 96 && has_wgmma(gpu) && size_of(problem.dtype) == 2) plan.tile_n = 96;
+  // The weight's gradient fills what the gather leaves idle. A next layer would only wait there, and MinkUNet34C took
+  // 2 to 3% longer on two clouds of three.
+  plan.releases_early = static_cast<bool>(problem.weight.grad_weight);
   plan.tiles_n = ceil_div(gather.n, plan.tile_n);
   plan.split_k = plan_split_k(problem, plan, busy_tiles, gpu);
 
@@ -146,7 +156,7 @@ WeightPlan plan_weight_gradient(const WeightProblem& problem, Math math, const G
 
 const char* cublas_obstacle(const Problem& problem, Math math, bool (*has_cublas)()) {
   const GatherProblem& gather = problem.gather;
-  if (math != Math::portable) return "the tensor-core kernels are faster";
+  if (math != Math::portable) return "the tensor-core kernels need no second pass for the epilogue";
   if (size_of(problem.dtype) == 2) return "it would round the sums before the epilogue";
   if (int64_t{gather.m} * gather.n * gather.k < tuning::kMinCublasProducts) return "the product is too small";
   return has_cublas() ? nullptr : "it is not installed";

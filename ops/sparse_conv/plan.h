@@ -61,6 +61,7 @@ struct GatherPlan {
   int stages = 0;
   int shared_bytes = 0;
   SplitKPlan split_k;
+  bool releases_early = false;  // The next kernel may start beside the mainloop, and not only beside the epilogue.
 };
 
 enum class WeightKernel : uint8_t { portable, narrow, wide };

@@ -110,6 +110,8 @@ struct Problem {
   View b;  // As given, [volume, k, n]. Each GPU kernel sets `gather.b` to the form that it reads.
   int expected_m = 0;
   int32_t* schedule = nullptr;  // `SparseConvSchedule::tiles`.
+  bool follows_layer = false;   // These two are as in `Layer`.
+  int64_t max_partial_bytes = INT64_MAX;
 };
 
 // The CPU kernels take operands in the accumulator type.

@@ -3,6 +3,7 @@
 #include "core/checks.h"
 #include "core/copy.h"
 #include "core/layout.h"
+#include "sparse_conv/layer.h"
 #include "sparse_conv/plan.h"
 
 namespace fatops {
@@ -102,10 +103,13 @@ void add_table(const NeighborTable& table, Device device, GatherProblem& gather)
   gather.mirrored = table.mirrored;
 }
 
-Problem describe_forward(const View& features, const View& weight, const Epilogue& epilogue, const View& output,
-                         Call& call) {
+// `weight` is the layer's, as [K, C_in, C_out].
+Problem describe_forward(const Layer& layer, const View& weight, Call& call) {
+  const View& features = layer.features;
+  const Epilogue& epilogue = layer.epilogue;
   const DType working = working_dtype(features.dtype, features.device);
-  Problem problem{working, describe_gemm(features, weight, output, features.dtype, call), {}, weight};
+  Problem problem{working, describe_gemm(features, weight, layer.output, features.dtype, call), {}, weight};
+  problem.follows_layer = layer.follows_layer;
   problem.gather.epilogue = {any_floats(call.input(epilogue.bias)),
                              epilogue.residual.present() ? input_matrix(epilogue.residual, working, call) : Matrix{},
                              epilogue.activation, epilogue.negative_slope};
@@ -139,23 +143,21 @@ Status run(const Problem& problem, Call& call) {
   return call.run([&](auto isa) { convolve_cpu<isa>(problem, call); }, [&] { convolve_cuda(problem, call); });
 }
 
-Status forward(const char* function, const View& features, const View& weight, const KernelMap& map,
-               const Epilogue& epilogue, const SparseConvSchedule& schedule, const View& output,
-               const Context& context) {
-  return guarded(function, [&] {
-    const int64_t rows = check_operands(features, weight, map);
-    check_result(features, rows, weight.sizes[2], epilogue, output);
-    expect_in_range("schedule.expected_rows", schedule.expected_rows, 0, kMaxPoints);
-    int32_t* const tiles =
-        schedule.tiles.present() ? checked_schedule("schedule.tiles", schedule.tiles, features.device) : nullptr;
+Status convolve(const char* function, const Layer& layer, const Context& context) {
+  const auto& [features, weight, map, epilogue, schedule, output, follows_layer, max_partial_bytes] = layer;
+  const int64_t rows = check_operands(features, weight, map);
+  check_result(features, rows, weight.sizes[2], epilogue, output);
+  expect_in_range("schedule.expected_rows", schedule.expected_rows, 0, kMaxPoints);
+  int32_t* const tiles =
+      schedule.tiles.present() ? checked_schedule("schedule.tiles", schedule.tiles, features.device) : nullptr;
 
-    Call call(function, Operator::sparse_conv, features, context);
-    Problem problem = describe_forward(features, weight, epilogue, output, call);
-    add_table(map.forward, features.device, problem.gather);
-    problem.expected_m = static_cast<int>(lesser(schedule.expected_rows, rows));
-    problem.schedule = tiles;
-    return run(problem, call);
-  });
+  Call call(function, Operator::sparse_conv, features, context);
+  Problem problem = describe_forward(layer, weight, call);
+  add_table(map.forward, features.device, problem.gather);
+  problem.expected_m = static_cast<int>(lesser(schedule.expected_rows, rows));
+  problem.schedule = tiles;
+  problem.max_partial_bytes = max_partial_bytes;
+  return run(problem, call);
 }
 
 // [C_in, C_out] as the weight of a kernel of one offset.
@@ -168,37 +170,52 @@ View with_one_offset(const View& weight) {
           {0, weight.strides[0], weight.strides[1]}};
 }
 
+Status multiply(const char* function, const Layer& layer, const Context& context) {
+  const View &features = layer.features, &weight = layer.weight;
+  Operand("features", features).floating().rank(2, "[rows, C_in]");
+  Operand("weight", weight)
+      .floating()
+      .rank(2, "[C_in, C_out]")
+      .shape({features.sizes[1], kAnySize})
+      .on(features.device);
+  check_sizes(features, features.sizes[0], 1, weight.sizes[1]);
+  check_result(features, features.sizes[0], weight.sizes[1], layer.epilogue, layer.output);
+
+  Call call(function, Operator::sparse_conv, features, context);
+  return run(describe_forward(layer, with_one_offset(weight), call), call);
+}
+
 }  // namespace
+
+Status detail::convolution::run_layer(const char* function, const Layer& layer, const Context& context) {
+  return (layer.map.forward.neighbors.present() ? convolve : multiply)(function, layer, context);
+}
 
 Status sparse_conv(const View& features, const View& weight, const View& bias, const KernelMap& map, const View& output,
                    const Context& context) {
-  return forward(__func__, features, weight, map, {bias}, {}, output, context);
+  return guarded(__func__, [&, function = __func__] {
+    return convolve(function, {features, weight, map, {bias}, {}, output}, context);
+  });
 }
 
 Status sparse_conv_relu(const View& features, const View& weight, const View& bias, const KernelMap& map,
                         const View& output, const Context& context) {
-  return forward(__func__, features, weight, map, {bias, {}, Activation::relu}, {}, output, context);
+  return guarded(__func__, [&, function = __func__] {
+    return convolve(function, {features, weight, map, {bias, {}, Activation::relu}, {}, output}, context);
+  });
 }
 
 Status sparse_conv_fused(const View& features, const View& weight, const KernelMap& map, const Epilogue& epilogue,
                          const SparseConvSchedule& schedule, const View& output, const Context& context) {
-  return forward(__func__, features, weight, map, epilogue, schedule, output, context);
+  return guarded(__func__, [&, function = __func__] {
+    return convolve(function, {features, weight, map, epilogue, schedule, output}, context);
+  });
 }
 
 Status linear_rows(const View& features, const View& weight, const Epilogue& epilogue, const View& output,
                    const Context& context) {
   return guarded(__func__, [&, function = __func__] {
-    Operand("features", features).floating().rank(2, "[rows, C_in]");
-    Operand("weight", weight)
-        .floating()
-        .rank(2, "[C_in, C_out]")
-        .shape({features.sizes[1], kAnySize})
-        .on(features.device);
-    check_sizes(features, features.sizes[0], 1, weight.sizes[1]);
-    check_result(features, features.sizes[0], weight.sizes[1], epilogue, output);
-
-    Call call(function, Operator::sparse_conv, features, context);
-    return run(describe_forward(features, with_one_offset(weight), epilogue, output, call), call);
+    return multiply(function, {features, weight, {}, epilogue, {}, output}, context);
   });
 }
 

@@ -57,25 +57,22 @@ class SliceFinder {
       return min(static_cast<int>(counts >> 8 * index & 0xff), kOffsetsPerPass);
     };
     if (block_thread() == 0) found_.tile = -1;
-    const auto total =
-        static_cast<int>(scans_[0].of(offsets_of(0) + offsets_of(1) + offsets_of(2) + offsets_of(3)).total);
-
-    // A tile has fewer later slices than its offsets over `longest`, so there is an extra block for each. Should the
-    // partial sums not fit, the slices grow.
-    int longest = max(ceil_div(total, split.plan.extra_slices), split.plan.min_offsets);
-    SplitCost costs[kTilesPerThread], before;
-    for (;; ++longest) {
-      uint32_t own = 0;
+    if (block_thread() < kWarpSize) histogram_[block_thread()] = 0;
+    __syncthreads();
 #pragma unroll
-      for (int index = 0; index < kTilesPerThread; ++index) {
-        costs[index] = SplitCost::of_tile(offsets_of(index), longest);
-        own += costs[index].packed();
-      }
-      const auto scan = scans_[1].of(own);
-      before = SplitCost::unpacked(scan.before);
-      if (SplitCost::unpacked(scan.total).slots <= static_cast<uint32_t>(split.plan.slots)) break;
-      __syncthreads();
+    for (int index = 0; index < kTilesPerThread; ++index) {
+      if (offsets_of(index) > 0) atomicAdd(&histogram_[offsets_of(index) - 1], 1);
     }
+    __syncthreads();
+    const int longest = longest_slice(split.plan);
+    SplitCost costs[kTilesPerThread];
+    uint32_t own = 0;
+#pragma unroll
+    for (int index = 0; index < kTilesPerThread; ++index) {
+      costs[index] = SplitCost::of_tile(offsets_of(index), longest);
+      own += costs[index].packed();
+    }
+    SplitCost before = SplitCost::unpacked(scan_.of(own).before);
 #pragma unroll
     for (int index = 0; index < kTilesPerThread; ++index) {
       const int later = extra - static_cast<int>(before.extra_slices);
@@ -91,7 +88,31 @@ class SliceFinder {
   __device__ __forceinline__ const TileSlice& found() const { return found_; }
 
  private:
-  BlockSum<kTensorThreads> scans_[2];
+  // For the whole warp, whose lanes each try their own number. Slices are no shorter than an even share of the offsets,
+  // so there is an extra block for each later one, and long enough for their partial sums to fit.
+  __device__ __forceinline__ int longest_slice(const SplitKPlan& plan) const {
+    const int length = warp_lane();
+    int longer = histogram_[length];  // The tiles with more than `length` offsets.
+#pragma unroll
+    for (int distance = 1; distance < kWarpSize; distance *= 2) {
+      const int further = __shfl_down_sync(kWholeWarp, longer, distance);
+      if (length + distance < kWarpSize) longer += further;
+    }
+    int total = longer, slots = longer;
+#pragma unroll
+    for (int distance = 1; distance < kWarpSize; distance *= 2) total += __shfl_xor_sync(kWholeWarp, total, distance);
+    FATOPS_KEEP_LOOP
+    for (int slice = 1; slice * plan.min_offsets < kWarpSize; ++slice) {
+      const int with_this_slice = __shfl_sync(kWholeWarp, longer, slice * length % kWarpSize);
+      if (slice * length < kWarpSize) slots += with_this_slice;
+    }
+    const unsigned suits = __ballot_sync(
+        kWholeWarp, length >= plan.min_offsets && length * plan.extra_slices >= total && slots <= plan.slots);
+    return suits != 0 ? __ffs(static_cast<int>(suits)) - 1 : kOffsetsPerPass;
+  }
+
+  int histogram_[kOffsetsPerPass];  // The tiles with 1, 2, ... offsets.
+  BlockSum<kTensorThreads> scan_;
   TileSlice found_;
 };
 

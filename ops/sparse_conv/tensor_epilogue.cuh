@@ -49,10 +49,24 @@ class TensorEpilogue {
   __device__ TensorEpilogue(const GatherProblem& problem, const TileTable<N>& table, int first_column)
       : problem_(problem), table_(table), first_column_(first_column) {}
 
+  // Starts the residual on its way from memory. Two threads share a row.
+  __device__ __forceinline__ void prefetch() const {
+    if (!problem_.epilogue.residual) return;
+    const int row = table_.rows[block_thread() / 2];
+#pragma unroll
+    for (int first = 0; first < N; first += 2 * Mma::kTileK) {
+      const int column = first + block_thread() % 2 * Mma::kTileK;
+      if (row >= 0 && column < N && columns_from(column) > 0)
+        ptx::prefetch_to_l2(address<const T>(problem_.epilogue.residual, row, column));
+    }
+  }
+
   __device__ __forceinline__ void run(Accumulators& accumulators) const {
     NonFinite<sizeof(Accumulators) / sizeof(float)> non_finite(accumulators);
     if (problem_.epilogue.residual.is_in_chunks()) {
-      add_residual(accumulators, [](const T* from, int /*count*/) { return Chunk::load_constant(from); });
+      // Not a constant load: the layer that writes the residual may still have been running when this one began.
+      add_residual(accumulators,
+                   [](const T* from, int /*count*/) { return Chunk{__ldcg(reinterpret_cast<const uint4*>(from))}; });
     } else if (problem_.epilogue.residual) {
       add_residual(accumulators, [](const T* from, int count) { return load_ragged(from, count); });
     }

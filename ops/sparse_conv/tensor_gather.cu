@@ -8,7 +8,19 @@
 
 namespace fatops::detail::convolution {
 
-// One thread's share of a stage's copies: the same chunk of four rows of A, and of every 32nd column of B.
+// Keeps a value in a register. The compiler would rather work it out again from the thread's number at each use.
+__device__ __forceinline__ int pinned(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+__device__ __forceinline__ const uint4* pinned(const uint4* address) {
+  const auto halves = bit_cast<int2>(address);
+  return bit_cast<const uint4*>(make_int2(pinned(halves.x), pinned(halves.y)));
+}
+
+// One thread's share of a stage's copies: the same chunk of four rows of A, and of every 32nd column of B. The mainloop
+// spends most of its instructions here, so all that can be is worked out beforehand.
 template <typename Mma, int N>
 class GatherLoader {
   using T = typename Mma::T;
@@ -19,52 +31,56 @@ class GatherLoader {
       : problem_(problem),
         table_(table),
         chunks_per_offset_(problem.k / kPerVector<T>),
-        column_(first_column + column_of_line<T>(line())),
-        b_(static_cast<const uint4*>(problem.b) + (int64_t{first_offset} * problem.n + column_) * chunks_per_offset_),
+        line_(pinned(static_cast<int>(threadIdx.x / kLineChunks))),
+        chunk_(static_cast<int>(threadIdx.x % kLineChunks)),
+        a_place_(pinned(Mma::chunk_at(4 * line_, chunk_))),
+        b_place_(pinned(Mma::chunk_at(kGatherTileM + line_, chunk_))),
+        columns_(pinned(problem.n - first_column - column_of_line<T>(line_))),
+        b_(pinned(static_cast<const uint4*>(problem.b) +
+                  (int64_t{first_offset + 1} * problem.n - columns_) * chunks_per_offset_)),
         own_offsets_(table.template offsets_of<Mma::kRowsTogether>(Mma::first_row())),
-        offsets_(slice.share_of(table.template offsets_of<kGatherTileM>(0))),
-        chunk_(block_thread() % kLineChunks) {}
+        offsets_(slice.share_of(table.template offsets_of<kGatherTileM>(0))) {}
 
   __device__ int steps() const { return ceil_div(__popc(offsets_) * chunks_per_offset_, kLineChunks); }
 
   __device__ __forceinline__ bool operator()(char* stage) {
     FATOPS_KEEP_LOOP
     for (; chunk_ >= chunks_per_offset_; chunk_ -= chunks_per_offset_) offsets_ &= offsets_ - 1;
-    const bool exists = offsets_ != 0;
-    const int offset = exists ? __ffs(static_cast<int>(offsets_)) - 1 : 0;
-    const int4 four = table_.neighbors(offset)[line()];
+    const unsigned bit = offsets_ & -offsets_;
+    const bool exists = bit != 0;
+    const int offset = exists ? __popc(bit - 1) : 0;
+    const int4 four = table_.neighbors(offset)[line_];
+    const uint4* b = row_at(b_ + chunk_, offset * problem_.n, kChunkBytes * chunks_per_offset_);
+#pragma unroll
+    for (int column = 0; column < N; column += kLinesAtOnce) {
+      ptx::copy_async_or_clear(stage + b_place_ + column * kLineBytes,
+                               row_at(b, column, kChunkBytes * chunks_per_offset_), exists && column < columns_);
+    }
     const int neighbors[] = {four.x, four.y, four.z, four.w};
     const uint4* a = static_cast<const uint4*>(problem_.a.data) + chunk_;
 #pragma unroll
     for (int index = 0; index < 4; ++index) {
-      const bool present = exists && within(neighbors[index], problem_.a_rows);
-      copy(stage, 4 * line() + index, row_at(a, neighbors[index], problem_.a.pitch * int{sizeof(T)}), present);
-    }
-    const uint4* b = row_at(b_ + chunk_, offset * problem_.n, kChunkBytes * chunks_per_offset_);
-#pragma unroll
-    for (int column = 0; column < N; column += kLinesAtOnce) {
-      copy(stage, kGatherTileM + column + line(), row_at(b, column, kChunkBytes * chunks_per_offset_),
-           exists && column_ + column < problem_.n);
+      // The first line is a multiple of 4, so the others' places differ from its own in these bits.
+      ptx::copy_async_or_clear(stage + (a_place_ ^ Mma::chunk_at(index, 0)),
+                               row_at(a, neighbors[index], problem_.a.pitch * int{sizeof(T)}),
+                               exists && within(neighbors[index], problem_.a_rows));
     }
     chunk_ += kLineChunks;
-    return __any_sync(kWholeWarp, exists && (own_offsets_ >> offset & 1) != 0) != 0;
+    return __any_sync(kWholeWarp, (own_offsets_ & bit) != 0) != 0;
   }
 
  private:
-  static __device__ __forceinline__ int line() { return static_cast<int>(threadIdx.x / kLineChunks); }
-
-  static __device__ __forceinline__ void copy(char* stage, int line, const uint4* from, bool present) {
-    ptx::copy_async_or_clear(stage + Mma::chunk_at(line, static_cast<int>(threadIdx.x % kLineChunks)), from, present);
-  }
-
   const GatherProblem& problem_;
   TileTable<N>& table_;
   int chunks_per_offset_;
-  int column_;
+  int line_;
+  int chunk_;
+  int a_place_;  // In a stage, of this thread's first chunk of each operand.
+  int b_place_;
+  int columns_;  // Of B, from this thread's first on.
   const uint4* b_;
   unsigned own_offsets_;  // Those of the rows that multiply together with this warp's.
   unsigned offsets_;      // Those that remain, from the one that `chunk_` counts in.
-  int chunk_;
 };
 
 // With two stages a fourth block of the narrowest tile fits in shared memory, and `wgmma` leaves it the registers.
@@ -75,7 +91,7 @@ constexpr int kBlocksPerSm =
 // Here `problem.b` is [volume, n, k], and `k` is whole chunks.
 template <typename Arithmetic, int N>
 __global__ void __launch_bounds__(kTensorThreads, (kBlocksPerSm<Arithmetic, N>))
-    tensor_gather_kernel(const GatherProblem problem, const int stages, const SplitK split) {
+    tensor_gather_kernel(const GatherProblem problem, const int stages, const SplitK split, const bool releases_early) {
   if constexpr (kInThisImage<N>) {
     using Mma = TileMma<Arithmetic, kGatherTileM, N, Major::k>;
     const Mainloop<Mma> mainloop{stages};
@@ -88,8 +104,7 @@ __global__ void __launch_bounds__(kTensorThreads, (kBlocksPerSm<Arithmetic, N>))
     const bool splits = split.plan.extra_slices > 0, is_extra = item < split.plan.extra_slices;
     int tile = split.tiles - 1 - (item - split.plan.extra_slices);
     const auto find_slice = [&] {
-      pdl_wait();
-      pdl_launch_dependents();
+      if (!split.is_scheduled) pdl_wait();
       if (splits) tile = table.slices.find(split, is_extra ? item : -1, tile).tile;
     };
     if (is_extra) find_slice();
@@ -107,11 +122,15 @@ __global__ void __launch_bounds__(kTensorThreads, (kBlocksPerSm<Arithmetic, N>))
     for (int first_offset = 0; first_offset < problem.volume; first_offset += kOffsetsPerPass) {
       table.load(problem, row, first_offset);
       if (first_offset == 0 && !is_extra) find_slice();
+      pdl_wait();
+      if (releases_early) pdl_launch_dependents();
+      if (first_offset == 0) TensorEpilogue<Mma, N>(problem, table, first_column).prefetch();
       // Read again where it is needed, the slice takes no registers from the mainloop.
       GatherLoader<Mma, N> loader(problem, table, first_column, first_offset,
                                   splits ? table.slices.found() : TileSlice::whole(0));
       mainloop.run(mma, loader.steps(), loader);
     }
+    pdl_launch_dependents();
     if (splits && table.slices.found().count > 1 &&
         !reduce_slices(split, table.slices.found(), blockIdx.x % tiles_n, tiles_n, mma.accumulators))
       return;
@@ -180,6 +199,9 @@ auto gather_kernel_for(int tile_n) {
   if constexpr (kSuitsWgmma<Arithmetic, Major::k>) {
     if (tile_n == 256) return tensor_gather_kernel<Arithmetic, 256>;
   }
+  if constexpr (sizeof(Element<Arithmetic>) == 2) {
+    if (tile_n == 96) return tensor_gather_kernel<Arithmetic, 96>;
+  }
   return tile_n == 128  ? tensor_gather_kernel<Arithmetic, 128>
          : tile_n == 64 ? tensor_gather_kernel<Arithmetic, 64>
                         : tensor_gather_kernel<Arithmetic, 32>;
@@ -188,7 +210,10 @@ auto gather_kernel_for(int tile_n) {
 }  // namespace
 
 TensorGather::TensorGather(const Problem& problem, const GatherPlan& plan, Call& call)
-    : plan_(plan), problem_(problem.gather), split_k_{plan.tiles_m, plan.split_k} {
+    : plan_(plan),
+      problem_(problem.gather),
+      split_k_{plan.tiles_m, plan.split_k},
+      follows_layer_(problem.follows_layer) {
   const Matrix& a = problem.gather.a;
   const int per_chunk = kChunkBytes / static_cast<int>(size_of(problem.dtype));
   problem_.k = round_up(problem_.k, per_chunk);
@@ -206,20 +231,21 @@ TensorGather::TensorGather(const Problem& problem, const GatherPlan& plan, Call&
   if (plan.split_k.extra_slices == 0) return;
   const int64_t slots = int64_t{plan.split_k.slots} * plan.tiles_n;
   split_k_.partials = call.scratch<float4>(slots * kGatherTileM * plan.tile_n / 4);
-  is_scheduled_ = problem.schedule != nullptr && slots <= kScheduleCounters;
-  point_into_schedule(is_scheduled_ ? problem.schedule : call.scratch<int32_t>(kScheduleCountWords + slots), split_k_);
+  split_k_.is_scheduled = problem.schedule != nullptr && slots <= kScheduleCounters;
+  point_into_schedule(split_k_.is_scheduled ? problem.schedule : call.scratch<int32_t>(kScheduleCountWords + slots),
+                      split_k_);
 }
 
 void TensorGather::run(const Call& call, PdlChain& chain) const {
   with_arithmetic(plan_.math, [&](auto type) {
     using Arithmetic = typename decltype(type)::Type;
-    const bool counts = plan_.split_k.extra_slices > 0 && !is_scheduled_;
+    const bool counts = plan_.split_k.extra_slices > 0 && !split_k_.is_scheduled;
     const auto counters = static_cast<unsigned>(counts ? plan_.split_k.slots * plan_.tiles_n : 0);
     prepare<Element<Arithmetic>>(problem_, split_k_, {a_, b_, 0, counters}, chain, call);
     const int64_t blocks = int64_t{plan_.tiles_m + plan_.split_k.extra_slices} * plan_.tiles_n;
-    launch(call, gather_kernel_for<Arithmetic>(plan_.tile_n),
-           chain.next({blocks, kTensorThreads, static_cast<size_t>(plan_.shared_bytes)}), problem_, plan_.stages,
-           split_k_);
+    const Grid grid = chain.next({blocks, kTensorThreads, static_cast<size_t>(plan_.shared_bytes)});
+    launch(call, gather_kernel_for<Arithmetic>(plan_.tile_n), grid.with_pdl(grid.uses_pdl || follows_layer_), problem_,
+           plan_.stages, split_k_, plan_.releases_early);
   });
 }
 

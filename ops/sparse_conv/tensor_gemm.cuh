@@ -106,7 +106,6 @@ class WarpMma : public StageLayout<Arithmetic, M, N, Layout> {
   static constexpr int kFragmentsM = M / 16 / (kTensorWarps / kWarpsN);
   static constexpr int kFragmentsN = N / 8 / kWarpsN;
   static constexpr int kRowsTogether = 16 * kFragmentsM;  // They take a stage, or skip it, as one.
-  static constexpr bool kIsAsynchronous = false;
 
   float accumulators[kFragmentsM * kFragmentsN * 4] = {};
 
@@ -114,9 +113,10 @@ class WarpMma : public StageLayout<Arithmetic, M, N, Layout> {
   static __device__ __forceinline__ int first_column() { return block_warp() % kWarpsN * 8 * kFragmentsN; }
 
   static __device__ __forceinline__ void fence_loads() {}
-  __device__ __forceinline__ void issue(const char* /*stage*/) {}
+  __device__ __forceinline__ void before_loads(const char* /*stage*/) {}
+  __device__ __forceinline__ void wait() {}
 
-  __device__ __forceinline__ void complete(const char* stage) {
+  __device__ __forceinline__ void after_loads(const char* stage) {
 #pragma unroll(std::is_same_v<Arithmetic, SplitTf32> ? 1 : S::kSteps)
     for (int step = 0; step < S::kSteps; ++step) {
       uint32_t a[kFragmentsM][4];
@@ -183,7 +183,6 @@ class WarpgroupMma : public StageLayout<Arithmetic, M, N, Layout> {
   static constexpr int kFragmentsM = 1;
   static constexpr int kFragmentsN = N / 8;
   static constexpr int kRowsTogether = 64;
-  static constexpr bool kIsAsynchronous = true;
 
   float accumulators[kFragmentsN * 4] = {};
 
@@ -192,10 +191,9 @@ class WarpgroupMma : public StageLayout<Arithmetic, M, N, Layout> {
 
   static __device__ __forceinline__ void fence_loads() { ptx::fence_proxy_async(); }
 
-  __device__ __forceinline__ void issue(const char* stage) {
-    const uint64_t start = descriptor(ptx::shared_address(stage));
-    // The shuffle shows the compiler that the whole warp has one descriptor.
-    const int first = __shfl_sync(kWholeWarp, first_row() / kRowsTogether * kRowsTogether, 0);
+  __device__ __forceinline__ void before_loads(const char* stage) {
+    const uint32_t start = ptx::shared_address(stage);
+    const uint64_t a = descriptor(start + first_line_ * kLineBytes), b = descriptor(start + M * kLineBytes);
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < S::kSteps; ++step) {
@@ -203,14 +201,14 @@ class WarpgroupMma : public StageLayout<Arithmetic, M, N, Layout> {
 #pragma unroll
       for (int column = 0; column < N; column += kInstructionN) {
         ptx::wgmma<Element<Arithmetic>, kInstructionN, Layout == Major::mn>(
-            accumulators + column / 2, advanced(start, k_bytes + first * kLineBytes),
-            advanced(start, k_bytes + (M + column) * kLineBytes));
+            accumulators + column / 2, advanced(a, k_bytes), advanced(b, k_bytes + column * kLineBytes));
       }
     }
     ptx::wgmma_commit();
   }
 
-  __device__ __forceinline__ void complete(const char* /*stage*/) { ptx::wgmma_wait(accumulators); }
+  __device__ __forceinline__ void after_loads(const char* /*stage*/) {}
+  __device__ __forceinline__ void wait() { ptx::wgmma_wait(accumulators); }
 
  private:
   // The PTX manual's "Matrix Descriptor Format": the address at bit 0, the leading offset at bit 16 and the stride
@@ -225,6 +223,9 @@ class WarpgroupMma : public StageLayout<Arithmetic, M, N, Layout> {
   static __device__ __forceinline__ uint64_t advanced(uint64_t descriptor, uint32_t bytes) {
     return descriptor >> 32 << 32 | (static_cast<uint32_t>(descriptor) + bytes / kChunkBytes);
   }
+
+  // The shuffle shows the compiler that the whole warp has one descriptor.
+  int first_line_ = __shfl_sync(kWholeWarp, first_row() / kRowsTogether * kRowsTogether, 0);
 };
 
 // `wgmma` cannot split its operands, nor transpose TF32.
@@ -238,7 +239,7 @@ using TileMma = std::conditional_t<ptx::kHasWgmma && kSuitsWgmma<Arithmetic, Lay
 
 // The other images compile an empty kernel, which no plan chooses.
 template <int N>
-constexpr bool kInThisImage = FATOPS_ARCH >= kTensorArch && (N <= 128 || ptx::kHasWgmma);
+constexpr bool kInThisImage = FATOPS_ARCH >= kTensorArch && ((N != 96 && N != 256) || ptx::kHasWgmma);
 
 // A ring of 2 to 4 stages that `cp.async` fills. The plan says how many fit the card.
 template <typename Mma>
@@ -255,21 +256,28 @@ struct Mainloop {
   // warp's rows have anything in it. A barrier must come between one run and the next.
   template <typename Load>
   __device__ __forceinline__ void run(Mma& mma, int steps, Load&& load) const {
-    unsigned wanted = 0;  // A bit for each stage.
+    const int ahead = stages - 1;
+    const auto next = [&](int bytes) {
+      return bytes == (stages - 1) * Mma::kStageBytes ? 0 : bytes + Mma::kStageBytes;
+    };
+    char* const first = stage(0);
+    unsigned wanted = 0;  // A bit for each step from this one on.
 #pragma unroll 1
-    for (int step = 1 - stages, loading = 0; step < steps; ++step) {
-      const int ready = loading + 1 == stages ? 0 : loading + 1;
-      const bool multiplies = step >= 0 && (wanted >> ready & 1) != 0;
-      if (step >= 0) {
-        stages == 4 ? ptx::wait_for_copies<2>() : stages == 3 ? ptx::wait_for_copies<1>() : ptx::wait_for_copies<0>();
-        mma.fence_loads();
-        __syncthreads();
-      }
-      if (multiplies) mma.issue(stage(ready));
-      if (step + stages - 1 < steps) wanted = (wanted & ~(1U << loading)) | (load(stage(loading)) ? 1U << loading : 0);
+    for (int step = -ahead, loading = 0, ready = Mma::kStageBytes; step < steps; ++step) {
+      const bool multiplies = (wanted & 1) != 0;
+      if (step >= 0) __syncthreads();
+      if (multiplies) mma.before_loads(first + ready);
+      if (step + ahead < steps && load(first + loading)) wanted |= 1U << ahead;
       ptx::commit_copies();
-      if (multiplies || Mma::kIsAsynchronous) mma.complete(stage(ready));
-      loading = ready;
+      if (multiplies) mma.after_loads(first + ready);
+      if (step >= -1) {  // For the next step, while this one's products still run.
+        ahead == 3 ? ptx::wait_for_copies<2>() : ahead == 2 ? ptx::wait_for_copies<1>() : ptx::wait_for_copies<0>();
+        mma.fence_loads();
+      }
+      mma.wait();
+      wanted >>= 1;
+      loading = next(loading);
+      ready = next(ready);
     }
   }
 

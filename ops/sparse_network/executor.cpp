@@ -4,7 +4,8 @@
 
 #include "coordinates/calls.h"
 #include "core/checks.h"
-#include "fatops/sparse_conv.h"
+#include "core/layout.h"
+#include "sparse_conv/layer.h"
 #include "sparse_network/arena.h"
 #include "sparse_network/frame_maps.h"
 #include "sparse_network/network.h"
@@ -27,6 +28,14 @@ Matrix matrix_of(const View& view) {
   return {any_floats(view), view.strides[0], view.sizes[1] == 1 ? 0 : view.strides[1]};
 }
 
+// Whether a GPU takes all its operands as they lie.
+bool needs_no_workspace(const convolution::Layer& layer) {
+  constexpr int64_t kPerChunk = 8;
+  const View &input = layer.features, &output = layer.output;
+  return input.device.is_cuda() && size_of(input.dtype) == 2 && is_aligned(input.data, 16) &&
+         input.sizes[1] % kPerChunk == 0 && input.strides[0] % kPerChunk == 0 && output.strides[1] == 1;
+}
+
 class Executor {
  public:
   Executor(const Network& network, const Frame& frame, NetworkOutput* outputs, Supplies& supplies)
@@ -37,7 +46,7 @@ class Executor {
         supplies_(supplies),
         call_(supplies.function(), Operator::sparse_conv, frame.features, supplies.context()),
         maps_(graph_, frame, supplies, call_),
-        arena_(graph_.values.size() + kParts * graph_.tables.size()) {}
+        arena_(graph_.values.size() + kParts * graph_.tables.size(), supplies.pool()) {}
 
   void run() {
     for (const int value : graph_.outputs) place_output(graph_.values[value]);
@@ -51,6 +60,7 @@ class Executor {
  private:
   void go_through_steps() {
     is_built_.assign(kParts * graph_.tables.size(), false);
+    follows_layer_ = false;
     for (const Step& step : graph_.steps) std::visit([&](const auto& work) { take(work, step.result); }, step.work);
   }
 
@@ -59,20 +69,32 @@ class Executor {
   void take(const Convolve& step, int result) {
     const bool is_scheduled = step.table != kNone && build_schedule(step.table);
     if (step.table != kNone) build_links(step.table);
-    const View input = value(step.input), output = value(result), &weight = network_.constants[step.weight];
-    const Epilogue epilogue{constant(step.bias), step.residual == kNone ? View{} : value(step.residual), step.activation,
-                            step.slope};
-    if (step.table == kNone)
-      return queue([&](const Context& context) { return linear_rows(input, weight, epilogue, output, context); });
-    const KernelMap map{neighbor_table(step.table), {}, {}};
-    const SparseConvSchedule schedule{is_scheduled ? tiles(step.table) : View{}};
-    queue([&](const Context& context) { return sparse_conv_fused(input, weight, map, epilogue, schedule, output, context); });
+    convolution::Layer layer{
+        value(step.input),
+        constant(step.weight),
+        {step.table == kNone ? NeighborTable{} : neighbor_table(step.table), {}, {}},
+        {constant(step.bias), step.residual == kNone ? View{} : value(step.residual), step.activation, step.slope},
+        {is_scheduled ? tiles(step.table) : View{}},
+        value(result),
+        follows_layer_};
+    // Split-K gets only what is free anyway, since all that it would like raises MinkUNet34C's peak on a scan from 42
+    // to 60 MiB. That costs 0.3 ms on an H200, so a frame with a capacity, which is there for speed, gives it all.
+    const bool saves_memory = !frame_.capacity.present();
+    // The GPU is idle while the frame is planned, so the usual layer is not asked.
+    if (saves_memory && arena_.is_planning() && needs_no_workspace(layer)) return arena_.plan_step(0);
+    queue([&](const Context& context) {
+      if (saves_memory)
+        layer.max_partial_bytes = std::max<int64_t>(spare_bytes_ - convolution::kSplitKOverheadBytes, 0);
+      return convolution::run_layer(supplies_.function(), layer, context);
+    });
+    follows_layer_ = layer.output.count() > 0;
   }
 
   void take(const Reduce& step, int result) {
     const bool scatters = step.direction == Direction::scatter;
     scatters ? build_groups(step.table) : build_links(step.table);
-    const RowReduction how{scatters ? grouped_links(step.table) : RowLinks{links(step.table)}, step.direction, step.reduction};
+    const RowReduction how{scatters ? grouped_links(step.table) : RowLinks{links(step.table)}, step.direction,
+                           step.reduction};
     const View input = value(step.input), output = value(result);
     queue([&](const Context& context) { return reduce_rows(input, constant(step.weight), how, output, {}, context); });
   }
@@ -99,15 +121,16 @@ class Executor {
       program.is_double |= instruction.operand.elements.dtype == DType::f64;
       program.instructions[program.length++] = instruction;
     }
-    queue_own([&] { run_program(program); });
+    queue_program(program);
   }
 
   void take(const Concatenate& step, int result) {
     for (const Concatenate::Part& part : step.parts) {
       const View from = value(part.value);
-      Program copy = program_into(some_columns(value(result), part.first_column, from.sizes[1]), from.sizes[1], Fold::none);
+      Program copy =
+          program_into(some_columns(value(result), part.first_column, from.sizes[1]), from.sizes[1], Fold::none);
       copy.instructions[copy.length++] = {Function::load, matrix_of(from), {}, 0};
-      queue_own([&] { run_program(copy); });
+      queue_program(copy);
     }
   }
 
@@ -115,7 +138,9 @@ class Executor {
     if (graph_.values[result].output == kNone) return;
     const View input = value(step.input), &dense = outputs_[graph_.values[result].output].features;
     const int64_t channels = input.sizes[1], bytes = dense.count() * size_of(dense.dtype);
-    const ScatterDense job{maps_.grid_of(step), dense.count() / (step.sizes[0] * channels), matrix_of(input), any_floats(dense)};
+    arena_.use_pool();
+    const ScatterDense job{maps_.grid_of(step), dense.count() / (step.sizes[0] * channels), matrix_of(input),
+                           any_floats(dense)};
     queue_own([&] {
       if (!dense.device.is_cuda()) {
         std::memset(dense.data, 0, bytes);
@@ -130,12 +155,15 @@ class Executor {
     return {result.sizes[0], static_cast<int>(channels), 0, {}, fold, matrix_of(result), result.dtype == DType::f64};
   }
 
-  void run_program(const Program& program) const {
-    if (!network_.device.is_cuda()) {
-      with_cpu_isa([&](auto isa) { pointwise_cpu<isa>(program, call_); });
-    } else if constexpr (kHasCuda) {
-      pointwise_cuda(program, call_);
-    }
+  void queue_program(const Program& program) {
+    queue_own([&] {
+      if (!network_.device.is_cuda()) {
+        with_cpu_isa([&](auto isa) { pointwise_cpu<isa>(program, call_); });
+      } else if constexpr (kHasCuda) {
+        pointwise_cuda(program, follows_layer_, call_);
+      }
+    });
+    follows_layer_ = program.rows > 0;
   }
 
   // Tables.
@@ -151,6 +179,7 @@ class Executor {
     const Table& table = graph_.tables[index];
     if (table.kind == Table::Kind::neighbors) return search(graph_.batches[table.batch]);
     if (table.kind == Table::Kind::firsts || !must_build(index, Part::links)) return;
+    arena_.use_pool();
     const CoordinateMap& from = maps_[table.rows];
     const View rows = links(index);
     queue([&](const Context& context) {
@@ -161,6 +190,7 @@ class Executor {
 
   void search(const std::vector<int>& batch) {
     if (!must_build(batch[0], Part::links)) return;
+    arena_.use_pool();
     std::vector<coordinates::Search> searches;
     searches.reserve(batch.size());
     for (const int index : batch) {
@@ -170,7 +200,10 @@ class Executor {
                           links(index)});
     }
     const View all_orders = orders(batch);
-    queue([&](const Context& context) { return coordinates::search(supplies_.function(), searches, all_orders, context); });
+    queue([&](const Context& context) {
+      return coordinates::search(supplies_.function(), searches, all_orders, context,
+                                 graph_.tables[batch[0]].is_sorted);
+    });
   }
 
   void build_groups(int table) {
@@ -205,8 +238,9 @@ class Executor {
 
   View links(int index) {
     const Table& table = graph_.tables[index];
-    if (table.kind == Table::Kind::firsts) return maps_.firsts(table.rows);
-    return part(index, Part::links, {maps_.rows(table.rows), table.volume});
+    if (table.kind != Table::Kind::firsts) return part(index, Part::links, {maps_.rows(table.rows), table.volume});
+    arena_.use_pool();
+    return maps_.firsts(table.rows);
   }
 
   View orders(const std::vector<int>& batch) {
@@ -224,7 +258,9 @@ class Executor {
 
   RowLinks grouped_links(int table) {
     const View targets = links(table);
-    return {targets, {}, part(table, Part::starts, {maps_.rows(graph_.tables[table].among) + 1}),
+    return {targets,
+            {},
+            part(table, Part::starts, {maps_.rows(graph_.tables[table].among) + 1}),
             part(table, Part::entries, {targets.count()})};
   }
 
@@ -245,14 +281,21 @@ class Executor {
   // Ends a step of the arena with a call that may need workspace.
   template <typename Inner>
   void queue(const Inner& inner) {
+    follows_layer_ = false;
     Context context = supplies_.context();
     context.size_only = arena_.is_planning();
     if (!context.size_only) {
       const Arena::Workspace workspace = arena_.take_step();
       context.workspace = workspace.data;
       context.workspace_bytes = workspace.bytes;
+      spare_bytes_ = workspace.spare_bytes;
     }
-    const Status status = inner(context);
+    Status status = inner(context);
+    if (status.code == Code::needs_workspace) {  // As when the weights were laid out for a kernel that is now skipped.
+      context.workspace = supplies_.array(DType::u8, {static_cast<int64_t>(status.workspace_bytes)}).data;
+      context.workspace_bytes = status.workspace_bytes;
+      status = inner(context);
+    }
     throw_unless_ok(status);
     if (context.size_only) arena_.plan_step(static_cast<int64_t>(status.workspace_bytes));
   }
@@ -263,6 +306,7 @@ class Executor {
     if (arena_.is_planning()) return arena_.plan_step(0);
     arena_.take_step();
     body();
+    follows_layer_ = false;
   }
 
   // Outputs.
@@ -279,7 +323,8 @@ class Executor {
     const Operand storage("an output's storage", output.storage);
     storage.dtype(value.dtype).on(network_.device).writable();
     if (is_dense) {
-      storage.shape_of(dense_view(nullptr, value.dtype, {}, shape.data(), static_cast<int32_t>(shape.size()))).contiguous();
+      storage.shape_of(dense_view(nullptr, value.dtype, {}, shape.data(), static_cast<int32_t>(shape.size())))
+          .contiguous();
     } else {
       storage.shape({kAnySize, value.channels});
       expect_in_range("the rows of an output's storage", output.storage.sizes[0], shape[0], INT64_MAX);
@@ -307,6 +352,8 @@ class Executor {
   FrameMaps maps_;
   Arena arena_;
   std::vector<bool> is_built_;
+  int64_t spare_bytes_ = 0;     // Of the workspace of the step that is being queued.
+  bool follows_layer_ = false;  // The last kernel that was queued is a convolution's or a program's.
 };
 
 }  // namespace

@@ -5,6 +5,27 @@
 #include "core/checks.h"
 
 namespace fatops::detail::network {
+namespace {
+
+// Enough for the workspace and for the maps that are not results, unless one generates rows.
+int64_t pool_bytes(const Graph& graph, int64_t points) {
+  constexpr int64_t kPadding = 8 * kBlockAlignment, kWorkspacePerPoint = 10, kIndicesPerPoint = 16;
+  const int64_t coordinates = 4 * points * (1 + graph.dimension);
+  int64_t bytes = coordinates + kWorkspacePerPoint * points + kPadding;
+  for (const Map& map : graph.maps) {
+    if (map.wants_indices) bytes += kIndicesPerPoint * points + kPadding;
+    if (!map.is_result) bytes += coordinates + 4 * coordinate_table_size(points) + kPadding;
+  }
+  // The layers reuse it, so it may as well be large enough for some features of the first map.
+  int64_t roomier = INT64_MAX;
+  for (const Value& value : graph.values) {
+    const int64_t needed = round_up(points * value.channels * size_of(value.dtype), kBlockAlignment);
+    if (value.map == 0 && needed >= bytes) roomier = std::min(roomier, needed);
+  }
+  return roomier <= bytes + bytes / 2 ? roomier : bytes;
+}
+
+}  // namespace
 
 View host_list(const Integers& values) {
   if (values.empty()) return {};
@@ -30,8 +51,9 @@ FrameMaps::FrameMaps(const Graph& graph, const Frame& frame, Supplies& supplies,
       unit_voxel_(graph.dimension, 1),
       cache_(supplies, static_cast<int>(graph.maps.size()), frame.capacity.present()) {
   const auto maps = static_cast<int>(graph.maps.size());
+  if (maps > 0) supplies.reserve_pool(pool_bytes(graph, rows(kPoints)));
   for (int map = 0; map < maps; ++map) {
-    auto* count = static_cast<int32_t*>(cache_.add(recipe_of(map, frame)).map.count.data);
+    auto* count = static_cast<int32_t*>(cache_.add(recipe_of(map, frame), graph.maps[map].is_result).map.count.data);
     for_dense_steps_on(map, [&](const ToDense& step) {
       for_each(CheckDense{grid_of(step), count + 1}, rows(map), call, supplies.device());
     });

@@ -27,7 +27,8 @@ struct Map {
   bool by_batch = false;
   bool nearest_batch = false;
   bool wants_indices = false;
-  bool distinct = false;  // It is a fault if the map has fewer rows than the input.
+  bool is_result = false;  // An output lies on it.
+  bool distinct = false;   // It is a fault if the map has fewer rows than the input.
 };
 
 // For each row of the map `rows`, `volume` rows of the map `among`.
@@ -42,7 +43,8 @@ struct Table {
   bool reversed = false;
 
   int convolutions = 0;  // That read it.
-  int batch = kNone;     // Neighbours only: in `Graph::batches`.
+  bool is_sorted = true;
+  int batch = kNone;  // Neighbours only: in `Graph::batches`.
 };
 
 // Features [the rows of `map`, channels].

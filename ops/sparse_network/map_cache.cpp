@@ -13,11 +13,12 @@ MapCache::MapCache(Supplies& supplies, int most, bool is_padded)
   entries_.reserve(most);
 }
 
-const BuiltMap& MapCache::add(const MapRecipe& recipe) {
+const BuiltMap& MapCache::add(const MapRecipe& recipe, bool is_result) {
   const auto index = static_cast<int64_t>(entries_.size());
   expect_in_range("a recipe's parent", recipe.parent, -1, index - 1);
   if (is_padded_ ? recipe.capacity < 0 : recipe.capacity != -1) {
-    reject("every recipe must have a capacity of at least 0, or every one -1, got ", recipe.capacity, " in recipe ", index);
+    reject("every recipe must have a capacity of at least 0, or every one -1, got ", recipe.capacity, " in recipe ",
+           index);
   }
   Entry entry{recipe, {}};
   CoordinateSource& source = entry.recipe.source;
@@ -32,11 +33,15 @@ const BuiltMap& MapCache::add(const MapRecipe& recipe) {
   Operand("coordinates", source.coordinates).on(supplies_.device());
   const int64_t room = is_padded_ ? std::min(points, recipe.capacity) : points;
 
+  const auto array = [&](DType dtype, const std::vector<int64_t>& sizes) {
+    return is_result ? supplies_.array(dtype, sizes) : supplies_.temporary(dtype, sizes);
+  };
   BuiltMap& built = entry.built;
-  built.map = {supplies_.array(DType::i32, {room, source.coordinates.sizes[1]}),
-               supplies_.array(DType::i32, {coordinate_table_size(points)}),
+  built.map = {array(DType::i32, {room, source.coordinates.sizes[1]}),
+               array(DType::i32, {coordinate_table_size(points)}),
                dense_view(some_rows(counts_, index, 1).data, DType::i32, supplies_.device(), {2})};
-  if (recipe.wants_indices) built.indices = {supplies_.array(DType::i64, {room}), supplies_.array(DType::i64, {points})};
+  if (recipe.wants_indices)
+    built.indices = {supplies_.temporary(DType::i64, {room}), supplies_.temporary(DType::i64, {points})};
   supplies_.run([&](const Context& context) {
     return coordinates::build(supplies_.function(), source, built.map, built.indices, nullptr, context);
   });

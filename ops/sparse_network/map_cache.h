@@ -17,8 +17,9 @@ class MapCache {
   // For up to `most` maps. If `is_padded`, every recipe has a capacity and nothing ever waits.
   MapCache(Supplies& supplies, int most, bool is_padded);
 
-  // The recipe's host arrays are needed only during the call.
-  const BuiltMap& add(const MapRecipe& recipe);
+  // The recipe's host arrays are needed only during the call. Its indices lie in the pool, if there is one, and so does
+  // the rest unless the map `is_result`.
+  const BuiltMap& add(const MapRecipe& recipe, bool is_result);
 
   // Throws if a coordinate was bad.
   void settle();

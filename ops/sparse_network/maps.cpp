@@ -44,7 +44,8 @@ void find_tables(const KernelMapRecipe& recipe, bool forward, bool backward, Ker
   if (backward) add(recipe.input, recipe.output, true);
   if (searches.empty()) return;
   const View orders = supplies.array(DType::i32, {rows});
-  supplies.run([&](const Context& context) { return coordinates::search(supplies.function(), searches, orders, context); });
+  supplies.run(
+      [&](const Context& context) { return coordinates::search(supplies.function(), searches, orders, context); });
   int64_t first = 0;
   for (const coordinates::Search& search : searches) {
     NeighborTable& table = search.reversed ? map.backward : map.forward;
@@ -64,7 +65,7 @@ Status build_coordinate_maps(const MapRecipe* recipes, BuiltMap* maps, int32_t c
     coordinates::count_points(recipes[0].source);
     Supplies supplies(function, recipes[0].source.coordinates.device, allocator, context);
     MapCache cache(supplies, count, recipes[0].capacity >= 0);
-    for (int32_t index = 0; index < count; ++index) cache.add(recipes[index]);
+    for (int32_t index = 0; index < count; ++index) cache.add(recipes[index], true);
     cache.settle();
     for (int32_t index = 0; index < count; ++index) maps[index] = cache[index];
   });

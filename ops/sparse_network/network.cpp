@@ -17,7 +17,8 @@ constexpr int64_t kWeightAlignment = 256;
 NetworkInfo info_of(const Graph& graph) {
   NetworkInfo info{graph.dimension, static_cast<int32_t>(graph.values[kInputFeatures].channels), graph.coordinate_dtype,
                    static_cast<int32_t>(graph.maps.size()), static_cast<int32_t>(graph.outputs.size())};
-  for (const Constant& constant : graph.constants) info.weight_bytes += round_up(constant.tensor.bytes, kWeightAlignment);
+  for (const Constant& constant : graph.constants)
+    info.weight_bytes += round_up(constant.tensor.bytes, kWeightAlignment);
   return info;
 }
 
@@ -38,8 +39,9 @@ void load_constants(const SafetensorsFile& file, Network& network, const Context
   auto* next = static_cast<char*>(network.memory.get());
   for (const auto& [tensor, is_weight] : network.graph.constants) {
     file.read(tensor, on_host.get());
-    View& view = network.constants.emplace_back(dense_view(is_weight ? unpacked.get() : next, tensor.dtype, device,
-                                                           tensor.shape.data(), static_cast<int32_t>(tensor.shape.size())));
+    View& view =
+        network.constants.emplace_back(dense_view(is_weight ? unpacked.get() : next, tensor.dtype, device,
+                                                  tensor.shape.data(), static_cast<int32_t>(tensor.shape.size())));
     if (view.data != on_host.get())
       throw_unless_ok(copy_bytes(view.data, device, on_host.get(), Device::cpu(), tensor.bytes, context.stream));
     if (is_weight) throw_unless_ok(pack_sparse_conv_weight(View(view), tensor.dtype, next, &view, context));
@@ -81,7 +83,8 @@ Status describe_network(const NetworkFile& file, NetworkInfo* info) {
   });
 }
 
-Status load_network(const NetworkFile& file, Device device, Network** network, NetworkInfo* info, const Context& context) {
+Status load_network(const NetworkFile& file, Device device, Network** network, NetworkInfo* info,
+                    const Context& context) {
   return guarded(__func__, [&] {
     if (network == nullptr) reject("network must point to a pointer, got null");
     *network = nullptr;
@@ -113,7 +116,8 @@ Status run_network(const Network* network, const Frame& frame, NetworkOutput* ou
                    const Allocator& allocator, const Context& context) {
   return guarded(__func__, [&, function = __func__] {
     if (network == nullptr) reject("network must be a loaded network, got null");
-    if (const size_t count = network->graph.outputs.size(); outputs == nullptr || static_cast<size_t>(output_count) != count)
+    if (const size_t count = network->graph.outputs.size();
+        outputs == nullptr || static_cast<size_t>(output_count) != count)
       reject("outputs must point to the network's ", count, " outputs, got ", outputs == nullptr ? 0 : output_count);
     check_frame(*network, frame);
     const DeviceScope scope(network->device);

@@ -119,6 +119,7 @@ struct Program {
 
 template <Isa>
 void pointwise_cpu(const Program& program, const Call& call);
-void pointwise_cuda(const Program& program, const Call& call);
+// `follows_layer` is as in sparse_conv/layer.h.
+void pointwise_cuda(const Program& program, bool follows_layer, const Call& call);
 
 }  // namespace fatops::detail::network

@@ -24,14 +24,17 @@ __device__ __forceinline__ void with_elements_for(const AnyFloats& array, const 
 }
 
 template <typename Real, int N>
-__device__ __forceinline__ void load(const Instruction& instruction, int64_t row, int channel, int count, Real (&to)[N]) {
+__device__ __forceinline__ void load(const Instruction& instruction, int64_t row, int channel, int count,
+                                     Real (&to)[N]) {
   const Matrix& matrix = instruction.operand;
   int64_t first = 0;
   if (!instruction.find_row(row, first)) return;
   with_elements_for<Real>(matrix.elements, [&](const auto* elements) {
     const auto* from = elements + first + channel * matrix.channel_stride;
     if constexpr (N > 1) {
-      if (is_whole_pack<N>(matrix, from, count)) return load_widened(from, to);
+      // Not a constant load: the layer that writes it may still have been running when this kernel began.
+      using Elements = Pack<std::decay_t<decltype(*from)>, N>;
+      if (is_whole_pack<N>(matrix, from, count)) return widen_pack(Elements::load(from), to);
     }
 #pragma unroll
     for (int index = 0; index < N; ++index) to[index] = widen(from[min(index, count - 1) * matrix.channel_stride]);
@@ -39,7 +42,8 @@ __device__ __forceinline__ void load(const Instruction& instruction, int64_t row
 }
 
 template <typename Real, int N>
-__device__ __forceinline__ void store(const Matrix& matrix, int64_t row, int channel, int count, const Real (&from)[N]) {
+__device__ __forceinline__ void store(const Matrix& matrix, int64_t row, int channel, int count,
+                                      const Real (&from)[N]) {
   with_elements_for<Real>(matrix.elements, [&](auto* elements) {
     auto* to = elements + row * matrix.row_stride + channel * matrix.channel_stride;
     if constexpr (N > 1) {
@@ -53,7 +57,10 @@ __device__ __forceinline__ void store(const Matrix& matrix, int64_t row, int cha
 }
 
 template <typename Real, int N>
-__global__ void __launch_bounds__(kThreads) pointwise_kernel(const FATOPS_GRID_CONSTANT Program program, int lane_bits) {
+__global__ void __launch_bounds__(kThreads)
+    pointwise_kernel(const FATOPS_GRID_CONSTANT Program program, int lane_bits) {
+  pdl_wait();
+  pdl_launch_dependents();
   const int lanes = 1 << lane_bits, lane = warp_lane() & (lanes - 1);
   const int64_t row = global_thread() >> lane_bits;
   Real total = program.empty_fold<Real>();
@@ -88,10 +95,10 @@ __global__ void __launch_bounds__(kThreads) pointwise_kernel(const FATOPS_GRID_C
 
 }  // namespace
 
-void pointwise_cuda(const Program& program, const Call& call) {
+void pointwise_cuda(const Program& program, bool follows_layer, const Call& call) {
   const int lane_bits = lesser(log2_ceil(ceil_div(program.channels, program.is_double ? 1 : kFloatsPerLane)), 5);
   launch(call, program.is_double ? pointwise_kernel<double, 1> : pointwise_kernel<float, kFloatsPerLane>,
-         grid_for(program.rows << lane_bits, kThreads), program, lane_bits);
+         grid_for(program.rows << lane_bits, kThreads).with_pdl(follows_layer), program, lane_bits);
 }
 
 }  // namespace fatops::detail::network

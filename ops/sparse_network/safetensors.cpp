@@ -35,7 +35,8 @@ StoredTensor read_tensor(JsonReader& json, const std::string& name) {
     } else {
       reject("tensor ", quoted(name), " must have only a dtype, a shape and data_offsets, got ", quoted(key));
     }
-    if (std::count(keys.begin(), keys.end(), key) > 0) reject("tensor ", quoted(name), " must have one ", key, ", got two");
+    if (std::count(keys.begin(), keys.end(), key) > 0)
+      reject("tensor ", quoted(name), " must have one ", key, ", got two");
     keys.push_back(key);
   });
   if (keys.size() != 3 || offsets.size() != 2) {
@@ -118,7 +119,8 @@ void SafetensorsFile::read(int64_t offset, int64_t bytes, void* to) const {
   for (int64_t done = 0; done < bytes;) {
     const ssize_t count = pread(descriptor_.get(), static_cast<char*>(to) + done, bytes - done, offset + done);
     if (count < 0 && errno == EINTR) continue;
-    if (count <= 0) fail(Code::runtime_error, "reading the file failed: ", count < 0 ? last_system_error() : "it shrank");
+    if (count <= 0)
+      fail(Code::runtime_error, "reading the file failed: ", count < 0 ? last_system_error() : "it shrank");
     done += count;
   }
 }
@@ -128,7 +130,8 @@ void SafetensorsFile::parse_header(std::string_view header, int64_t first_data_b
   json.object([&](const std::string& name) {
     if (name == "__metadata__") {
       return json.object([&](const std::string& key) {
-        if (!metadata_.emplace(key, json.string()).second) reject("the metadata must have one ", quoted(key), ", got two");
+        if (!metadata_.emplace(key, json.string()).second)
+          reject("the metadata must have one ", quoted(key), ", got two");
       });
     }
     StoredTensor tensor = read_tensor(json, name);

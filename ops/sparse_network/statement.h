@@ -29,7 +29,9 @@ class Statement {
   std::vector<int64_t> integers(const char* key, int64_t lowest, int64_t highest);
   // The same, if there must be `count`, or none unless it `is_required`.
   std::vector<int64_t> integers(const char* key, int64_t lowest, int64_t highest, int64_t count, bool is_required);
-  int64_t integer(const char* key, int64_t lowest, int64_t highest) { return integers(key, lowest, highest, 1, true)[0]; }
+  int64_t integer(const char* key, int64_t lowest, int64_t highest) {
+    return integers(key, lowest, highest, 1, true)[0];
+  }
   bool flag(const char* key) { return has(key) && integer(key, 0, 1) == 1; }
   // The first of `choices` is the default.
   template <typename Enum>

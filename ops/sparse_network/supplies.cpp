@@ -1,6 +1,7 @@
 #include "sparse_network/supplies.h"
 
 #include <cstring>
+#include <utility>
 
 #include "core/checks.h"
 #include "core/gpu.h"
@@ -38,6 +39,20 @@ View Supplies::array(DType dtype, const std::vector<int64_t>& sizes) const {
     fail(Code::out_of_memory, "the allocator has no room for ", form.count() * size_of(dtype), " bytes on ", device_);
   }
   if (!is_aligned(form.data, 16)) reject("the allocator must align to 16 bytes, got an address that is not");
+  return form;
+}
+
+void Supplies::reserve_pool(int64_t bytes) {
+  pool_ = array(DType::u8, {bytes + kBlockAlignment});
+  const auto address = reinterpret_cast<uintptr_t>(pool_.data);
+  pool_ = some_rows(pool_, static_cast<int64_t>(-address % kBlockAlignment), bytes / kBlockAlignment * kBlockAlignment);
+}
+
+View Supplies::temporary(DType dtype, const std::vector<int64_t>& sizes) {
+  View form = dense_view(nullptr, dtype, device_, sizes.data(), static_cast<int32_t>(sizes.size()));
+  const int64_t bytes = round_up(form.count() * size_of(dtype), kBlockAlignment);
+  if (bytes == 0 || bytes > pool_.count() - pool_used_) return array(dtype, sizes);
+  form.data = some_rows(pool_, std::exchange(pool_used_, pool_used_ + bytes), bytes).data;
   return form;
 }
 

@@ -8,6 +8,9 @@
 
 namespace fatops::detail::network {
 
+// Of the arrays that are cut from a larger one.
+constexpr int64_t kBlockAlignment = 256;
+
 // Turns an inner call's failure into the outer one's.
 void throw_unless_ok(const Status& status);
 
@@ -21,12 +24,18 @@ class Supplies {
   // A new row-major array.
   View array(DType dtype, const std::vector<int64_t>& sizes) const;
 
+  // Takes `bytes` at once, from which `temporary` then cuts its arrays while they fit.
+  void reserve_pool(int64_t bytes);
+  const View& pool() const { return pool_; }
+  // An array that the caller will not be given.
+  View temporary(DType dtype, const std::vector<int64_t>& sizes);
+
   // Calls `inner(context)`, which returns a Status, with as much workspace as it asks for.
   template <typename Inner>
   void run(const Inner& inner) {
     Status status = inner(context_);
     if (status.code == Code::needs_workspace) {
-      context_.workspace = array(DType::u8, {static_cast<int64_t>(status.workspace_bytes)}).data;
+      context_.workspace = temporary(DType::u8, {static_cast<int64_t>(status.workspace_bytes)}).data;
       context_.workspace_bytes = status.workspace_bytes;
       status = inner(context_);
     }
@@ -42,6 +51,8 @@ class Supplies {
   Device device_;
   Allocator allocator_;
   Context context_;
+  View pool_;
+  int64_t pool_used_ = 0;
 };
 
 }  // namespace fatops::detail::network

@@ -40,7 +40,10 @@ class LoadedNetwork {
   py::list run(py::handle backend, py::handle features, py::handle coordinates, py::handle report, py::handle count,
                const std::vector<int64_t>& capacity) const {
     AllocatingCall call(backend, features, "features", true);
-    Frame frame{call.like(), call.view_of(coordinates, "coordinates"), call.view_of(report, "report"), {},
+    Frame frame{call.like(),
+                call.view_of(coordinates, "coordinates"),
+                call.view_of(report, "report"),
+                {},
                 call.view_of(count, "count")};
     if (!capacity.empty())
       frame.capacity = dense_view(capacity.data(), DType::i64, Device::cpu(), {static_cast<int64_t>(capacity.size())});
@@ -50,7 +53,8 @@ class LoadedNetwork {
     });
     py::list results;
     for (const NetworkOutput& output : outputs) {
-      for (const View& view : {output.features, output.map.coordinates, output.map.table}) results.append(call.array_of(view));
+      for (const View& view : {output.features, output.map.coordinates, output.map.table})
+        results.append(call.array_of(view));
     }
     return results;
   }

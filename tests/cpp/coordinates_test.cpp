@@ -164,6 +164,16 @@ TEST_P(Coordinates, OrdersTheRowsOfSeveralBlocks) {
   expect_neighbors(map, map, cube_displacements(3, 3));
 }
 
+TEST_P(Coordinates, FiltersTheCellsOfALongSearch) {
+  if (!device().is_cuda()) GTEST_SKIP() << "only a GPU filters";
+  Tensor points = random_points(6300, 3, 20, 1);
+  const double ends[] = {0, INT32_MAX - 1, 0, 0, 0, INT32_MIN, 0, 0};
+  std::copy(std::begin(ends), std::end(ends), points.values.begin());
+  const OwnedCoordinateMap map = map_of(points);
+  ASSERT_GT(map.rows() * 343, 1 << 21);
+  expect_neighbors(map, map, cube_displacements(3, 7, 2));
+}
+
 TEST_P(Coordinates, MatchesOnRandomProblems) {
   for_each_trial({}, [&](Draw& draw) {
     const int dimension = draw.between(1, 4), radius = draw.size(200 / (dimension * dimension));

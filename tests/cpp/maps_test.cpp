@@ -26,9 +26,13 @@ class Maps : public TargetTest {
 
 TEST_P(Maps, AreTheSameBuiltTogetherAsOneByOne) {
   const Array points = to_array(random_points(700, 2, 30, 1), DType::i64, device());
-  const Array two = host_table(Tensor({2}, {2, 2})), six = host_table(Tensor({2}, {6, 4})), shifts = cube_displacements(2, 3, 2);
-  const std::vector<MapRecipe> recipes{{{points, {}, {}}, -1, true}, {{{}, two, {}}, 0, true}, {{{}, six, {}}, 1, true},
-                                       {{{}, two, shifts}, 2, true}, {{{}, six, {}}, 3, true}};
+  const Array two = host_table(Tensor({2}, {2, 2})), six = host_table(Tensor({2}, {6, 4})),
+              shifts = cube_displacements(2, 3, 2);
+  const std::vector<MapRecipe> recipes{{{points, {}, {}}, -1, true},
+                                       {{{}, two, {}}, 0, true},
+                                       {{{}, six, {}}, 1, true},
+                                       {{{}, two, shifts}, 2, true},
+                                       {{{}, six, {}}, 3, true}};
   const std::vector<BuiltMap> together = build(recipes);
   std::vector<OwnedCoordinateMap> singly;
   for (size_t index = 0; index < recipes.size(); ++index) {
@@ -54,14 +58,16 @@ TEST_P(Maps, ArePaddedToACapacityAndCountWhatOverflows) {
 
   KernelMap kernel;
   const Array shifts = cube_displacements(1, 2);
-  run(complete_kernel_map, KernelMapRecipe{maps[0].map, maps[0].map, shifts}, KernelMapParts{true, false, false}, &kernel, memory.allocator());
+  run(complete_kernel_map, KernelMapRecipe{maps[0].map, maps[0].map, shifts}, KernelMapParts{true, false, false},
+      &kernel, memory.allocator());
   EXPECT_EQ(read(kernel.forward.neighbors).values, (std::vector<double>{0, -1, 1, 2, 2, -1, 3, -1, -1, -1}));
   const std::vector<double> order = read(kernel.forward.order).values;
   EXPECT_EQ(std::multiset<double>(order.begin(), order.end()), (std::multiset<double>{-1, 0, 1, 2, 3}));
 
   const std::vector<MapRecipe> mixed{{{points, {}, {}}}, {{{}, two, {}}, 0, false, 2}};
   BuiltMap unused[2];
-  EXPECT_TRUE(is_rejected(build_coordinate_maps(mixed.data(), unused, 2, memory.allocator(), {}), "every recipe must have a capacity"));
+  EXPECT_TRUE(is_rejected(build_coordinate_maps(mixed.data(), unused, 2, memory.allocator(), {}),
+                          "every recipe must have a capacity"));
 }
 
 // A dense convolution's geometry: output u reads the inputs at u * stride - padding + tap.
@@ -70,7 +76,8 @@ TEST_P(Maps, TakeLevelsThatCountTheirOwnCellsWithinBounds) {
   const Tensor taps = to_tensor(cube_displacements(2, 3));
   Tensor negated = taps;
   for (double& value : negated.values) value = -value;
-  const Array given = to_array(points, DType::i32, device()), host_taps = host_table(taps), host_negated = host_table(negated);
+  const Array given = to_array(points, DType::i32, device()), host_taps = host_table(taps),
+              host_negated = host_table(negated);
   const Array host_stride = host_table(stride), host_bounds = host_table(bounds);
   MapRecipe down{{{}, host_stride, host_negated}, 0, true}, up{{{}, {}, host_taps}, 1};
   down.source.in_cells = down.source.by_batch = true;
@@ -84,7 +91,8 @@ TEST_P(Maps, TakeLevelsThatCountTheirOwnCellsWithinBounds) {
   for (double batch = 0; batch < 2; ++batch) {  // NOLINT(bugprone-float-loop-counter): whole numbers.
     for (int cell = 0; cell < 8; ++cell) {
       const int x = cell / 2, y = cell % 2;
-      const std::vector<double> reads = reference_neighbors(Tensor({1, 3}, {batch, 2.0 * x, 3.0 * y}), fine, taps).values;
+      const std::vector<double> reads =
+          reference_neighbors(Tensor({1, 3}, {batch, 2.0 * x, 3.0 * y}), fine, taps).values;
       if (*std::max_element(reads.begin(), reads.end()) >= 0) expected.insert({batch, 1.0 * x, 1.0 * y});
     }
   }
@@ -98,11 +106,13 @@ TEST_P(Maps, TakeLevelsThatCountTheirOwnCellsWithinBounds) {
   }
   EXPECT_EQ(found, expected);
   const std::vector<double> reached = reference_neighbors(scaled, read(maps[2].map.coordinates), taps).values;
-  EXPECT_EQ(std::set<double>(reached.begin(), reached.end()).size(), static_cast<size_t>(maps[2].map.coordinates.sizes[0]));
+  EXPECT_EQ(std::set<double>(reached.begin(), reached.end()).size(),
+            static_cast<size_t>(maps[2].map.coordinates.sizes[0]));
   EXPECT_GE(*std::min_element(reached.begin(), reached.end()), 0);
 
   KernelMap kernel;
-  run(complete_kernel_map, KernelMapRecipe{maps[0].map, maps[1].map, host_taps, host_stride}, KernelMapParts{}, &kernel, memory.allocator());
+  run(complete_kernel_map, KernelMapRecipe{maps[0].map, maps[1].map, host_taps, host_stride}, KernelMapParts{}, &kernel,
+      memory.allocator());
   EXPECT_EQ(read(kernel.forward.neighbors).values, reference_neighbors(scaled, fine, taps).values);
   EXPECT_EQ(read(kernel.backward.neighbors).values, reference_neighbors(fine, scaled, negated).values);
 }
@@ -112,7 +122,8 @@ TEST_P(Maps, BuildOnlyThePartsOfAKernelMapThatAreWantedAndMissing) {
   for (const int size : {3, 2}) {
     const Array shifts = cube_displacements(3, size);
     KernelMap kernel;
-    run(complete_kernel_map, KernelMapRecipe{rows, rows, shifts}, KernelMapParts{true, false, false}, &kernel, memory.allocator());
+    run(complete_kernel_map, KernelMapRecipe{rows, rows, shifts}, KernelMapParts{true, false, false}, &kernel,
+        memory.allocator());
     EXPECT_FALSE(kernel.backward.neighbors.present() || kernel.pairs.counts.present());
     const void* forward = kernel.forward.neighbors.data;
     run(complete_kernel_map, KernelMapRecipe{rows, rows, shifts}, KernelMapParts{}, &kernel, memory.allocator());

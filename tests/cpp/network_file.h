@@ -43,8 +43,8 @@ class NetworkWriter {
   std::string file(const std::string& graph) const {
     std::string escaped;
     for (const char letter : graph) letter == '\n' ? escaped.append("\\n") : escaped.append(1, letter);
-    return safetensors(R"({"__metadata__":{"format":"fatops.sparse.Network","version":"1","graph":")" + escaped + "\"}" +
-                           entries_ + "}",
+    return safetensors(R"({"__metadata__":{"format":"fatops.sparse.Network","version":"1","graph":")" + escaped +
+                           "\"}" + entries_ + "}",
                        data_);
   }
 

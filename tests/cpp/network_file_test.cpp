@@ -93,15 +93,19 @@ TEST(NetworkFile, NamesWhatIsWrongWithTheHeader) {
       {"[672,704]", "[668,700]", "the tensors must lie end to end"},
       {R"("shape":[8],)", "", "tensor 'b1' must have a dtype, a shape and two data_offsets"}};
   for (const auto& [from, to, message] : changes) {
-    EXPECT_TRUE(is_rejected(describe(safetensors(replaced(file.substr(8, length), from, to), file.substr(8 + length))), message));
+    EXPECT_TRUE(is_rejected(describe(safetensors(replaced(file.substr(8, length), from, to), file.substr(8 + length))),
+                            message));
   }
-  EXPECT_TRUE(describe(safetensors(replaced(file.substr(8, length), R"("b1":)", R"( "\u00621" : )"), file.substr(8 + length))).ok());
+  EXPECT_TRUE(
+      describe(safetensors(replaced(file.substr(8, length), R"("b1":)", R"( "\u00621" : )"), file.substr(8 + length)))
+          .ok());
   EXPECT_TRUE(is_rejected(describe(file + "x"), "bytes that its header describes"));
 }
 
 TEST(NetworkFile, IsRefusedIfItIsCutShort) {
   const std::string file = sample_file();
-  for (size_t size = 0; size < file.size(); size += 7) EXPECT_EQ(describe(file.substr(0, size)).code, Code::invalid_argument);
+  for (size_t size = 0; size < file.size(); size += 7)
+    EXPECT_EQ(describe(file.substr(0, size)).code, Code::invalid_argument);
 }
 
 TEST(NetworkFile, IsReadFromAPathAndRefusedUnreadIfItIsTooLarge) {

@@ -72,13 +72,15 @@ struct Reference {
     Tensor b = convolved(matrix_of(firsts, 3), same, weight_named("w1"), weight_named("b1"));
     for (double& value : b.values) value = std::max(value, 0.0);
     Tensor c = convolved(b, same, weight_named("w2"));
-    for (int64_t index = 0; index < c.count(); ++index) c[index] = (c[index] + b[index]) * (c[index] + b[index] < 0 ? kSlope : 1);
+    for (int64_t index = 0; index < c.count(); ++index)
+      c[index] = (c[index] + b[index]) * (c[index] + b[index] < 0 ? kSlope : 1);
     const Tensor d = convolved(c, reference_neighbors(coarse_rows, fine_rows, cube), weight_named("w3"));
     for (double& value : cube.values) value = -value;
     const Tensor e = convolved(d, reference_neighbors(fine_rows, coarse_rows, cube), weight_named("w4"));
     Tensor f({map_rows[0], 24});
     for (int64_t index = 0; index < f.count(); ++index) f[index] = (index % 24 < 8 ? e : c)[index / 24 * 8 + index % 8];
-    const Tensor g = convolved(f, reference_neighbors(fine_rows, fine_rows, Tensor({1, 3})), weight_named("w5"), weight_named("b5"));
+    const Tensor g =
+        convolved(f, reference_neighbors(fine_rows, fine_rows, Tensor({1, 3})), weight_named("w5"), weight_named("b5"));
 
     per_item = Tensor({map_rows[2], 5});
     for (int64_t index = 0; index < g.count(); ++index) {
@@ -88,7 +90,8 @@ struct Reference {
     }
     per_point = Tensor({points.sizes[0], 5});
     for (int64_t index = 0; index < per_point.count(); ++index) {
-      per_point[index] = g[voxel[index / 5] * 5 + index % 5] - per_item[row_for(batches, {points[index / 5 * 4], 0, 0, 0}) * 5 + index % 5];
+      per_point[index] = g[voxel[index / 5] * 5 + index % 5] -
+                         per_item[row_for(batches, {points[index / 5 * 4], 0, 0, 0}) * 5 + index % 5];
     }
     for (int64_t index = 0; index < 3 * map_rows[1]; ++index) {
       const Point& at = coarse[index / 3];
@@ -122,7 +125,9 @@ class Networks : public TargetTest {
   static OwnedNetwork sample() { return {in_memory(sample_file()), device()}; }
 
   // Six layers round their results.
-  static double tolerance() { return dtype() == DType::bf16 ? 0.08 : dtype() == DType::f16 ? 0.01 : dtype() == DType::f32 ? 2e-5 : 1e-12; }
+  static double tolerance() {
+    return dtype() == DType::bf16 ? 0.08 : dtype() == DType::f16 ? 0.01 : dtype() == DType::f32 ? 2e-5 : 1e-12;
+  }
   static Array integers(const Tensor& tensor) { return to_array(tensor, DType::i32, device()); }
 
   // Every block starts as NaN, so that a step which reads what no step wrote shows.
@@ -130,7 +135,10 @@ class Networks : public TargetTest {
     const auto allocate = [](const View& form, void* state) {
       const Sizes sizes(form.sizes, form.sizes + form.rank);
       const std::vector<uint8_t> poison(form.count() * size_of(form.dtype), kPoison);
-      return static_cast<Networks*>(state)->blocks_.emplace_back(Array::from_host(poison.data(), form.dtype, form.device, sizes)).view().data;
+      return static_cast<Networks*>(state)
+          ->blocks_.emplace_back(Array::from_host(poison.data(), form.dtype, form.device, sizes))
+          .view()
+          .data;
     };
     outputs.resize(network.info().outputs);
     return run_network(network.get(), frame, outputs.data(), network.info().outputs, {allocate, this}, run.context);
@@ -145,7 +153,8 @@ TEST_P(Networks, MatchTheReferenceOnAnyCloud) {
   for (const int64_t count : {0, 1, 40, 300}) {
     const Tensor points = random_points(count, 3, 4, count), features = random_tensor({count, 3}, 9);
     const Reference expected(features, points);
-    const Array report = integers(Tensor({4})), coordinates = to_array(points, count == 40 ? DType::i64 : DType::i32, device());
+    const Array report = integers(Tensor({4})),
+                coordinates = to_array(points, count == 40 ? DType::i64 : DType::i32, device());
     const Array given = to_array(features, count == 40 ? DType::f32 : dtype(), device());
     std::vector<NetworkOutput> outputs;
     check(run_into(network, {given, coordinates, report}, outputs));
@@ -168,7 +177,8 @@ TEST_P(Networks, PadToACapacityAndReportFaults) {
   const Array given = to_array(padded(features, kRoom, NAN), dtype(), device()), report = integers(Tensor({4}));
   std::vector<NetworkOutput> outputs;
   const auto fault_with = [&](const Sizes& capacity, double count, const Tensor& coordinates) {
-    const Array in_use = integers(Tensor({1}, {count})), all = to_array(padded(coordinates, kRoom, 1e12), DType::i64, device());
+    const Array in_use = integers(Tensor({1}, {count})),
+                all = to_array(padded(coordinates, kRoom, 1e12), DType::i64, device());
     const View rooms = dense_view(capacity.data(), DType::i64, Device::cpu(), {static_cast<int64_t>(capacity.size())});
     check(run_into(network, {given, all, report, rooms, in_use}, outputs));
     return static_cast<FrameFault>(report.to_host<int32_t>()[0]);
@@ -225,14 +235,15 @@ TEST_P(Networks, ComputeEveryFunctionOfAProgram) {
       {"gelu", [](double x, double) { return x / 2 * (1 + std::erf(x / std::sqrt(2))); }},
       {"softplus", [](double x, double) { return std::log(1 + std::exp(x)); }}};
   for_each_trial({}, [&](Draw& draw) {
-    const int64_t rows = draw.size(20), channels = draw.one_of({1, 4, 7, 40, 1100}), width = draw.one_in(3) ? 1 : channels;
+    const int64_t rows = draw.size(20), channels = draw.one_of({1, 4, 7, 40, 1100}),
+                  width = draw.one_in(3) ? 1 : channels;
     const Tensor x = random_tensor({rows, channels}, 1), y = random_tensor({width}, 2);
     NetworkWriter writer;
     writer.add("y", dtype(), {width}, to_array(y, dtype(), Device::cpu()).view().data);
     std::string graph = "input x dimension=1 coordinates=I32 channels=" + std::to_string(channels);
     const auto add_output = [&](const std::string& name, const std::string& program) {
-      graph += "\npointwise " + name + " rows=points channels=" + std::to_string(channels) + " dtype=" + name_in_file(dtype()) +
-               " program=load:x," + program + "\noutput " + name;
+      graph += "\npointwise " + name + " rows=points channels=" + std::to_string(channels) +
+               " dtype=" + name_in_file(dtype()) + " program=load:x," + program + "\noutput " + name;
     };
     std::vector<Tensor> expected;
     for (const auto& [instruction, function] : cases) {
@@ -253,7 +264,8 @@ TEST_P(Networks, ComputeEveryFunctionOfAProgram) {
     std::vector<NetworkOutput> outputs;
     for (const Tensor& tensor : expected) outputs.push_back({results.emplace_back(output(tensor.sizes))});
     check(run_into({in_memory(writer.file(graph)), device()}, {input(x), integers(Tensor({rows, 2}))}, outputs));
-    for (size_t index = 0; index < expected.size(); ++index) EXPECT_TRUE(is_close(results[index], expected[index])) << "output " << index;
+    for (size_t index = 0; index < expected.size(); ++index)
+      EXPECT_TRUE(is_close(results[index], expected[index])) << "output " << index;
   });
 }
 
@@ -263,7 +275,8 @@ class NetworkCalls : public Networks {};
 
 TEST_P(NetworkCalls, RepeatBitForBitFromEightThreads) {
   const OwnedNetwork network = sample();
-  const Array features = to_array(random_tensor({300, 3}, 1), dtype(), device()), points = integers(random_points(300, 3, 4, 2));
+  const Array features = to_array(random_tensor({300, 3}, 1), dtype(), device()),
+              points = integers(random_points(300, 3, 4, 2));
   const auto bits = [&](int threads) {
     Context context;
     context.threads = threads;
@@ -279,25 +292,32 @@ TEST_P(NetworkCalls, RepeatBitForBitFromEightThreads) {
 
 TEST_P(NetworkCalls, NameTheWrongArgument) {
   const OwnedNetwork network = sample();
-  const Array features = to_array(Tensor({5, 3}), dtype(), device()), points = integers(Tensor({5, 4})), one = integers(Tensor({1}));
+  const Array features = to_array(Tensor({5, 3}), dtype(), device()), points = integers(Tensor({5, 4})),
+              one = integers(Tensor({1}));
   const Array capacity = host_table(Tensor({2}, {5, 5})), report = integers(Tensor({4}));
   std::vector<NetworkOutput> outputs;
-  const auto rejects = [&](const Frame& frame, const std::string& message) { return is_rejected(run_into(network, frame, outputs), message); };
+  const auto rejects = [&](const Frame& frame, const std::string& message) {
+    return is_rejected(run_into(network, frame, outputs), message);
+  };
   EXPECT_TRUE(rejects({features.first_rows(4), points}, "features must have shape [5, 3], got [4, 3]"));
   EXPECT_TRUE(rejects({features, features}, "coordinates must be int32 or int64, got float32"));
   EXPECT_TRUE(rejects({features, points, {}, capacity}, "a capacity must come with a report"));
   EXPECT_TRUE(rejects({features, points, report, capacity}, "capacity must have shape [3], got [2]"));
   EXPECT_TRUE(rejects({features, points, report, {}, one}, "count must come with a capacity"));
-  EXPECT_TRUE(rejects({features, integers(random_points(5, 3, 99, 1))}, "coordinates must lie within the dense output"));
+  EXPECT_TRUE(
+      rejects({features, integers(random_points(5, 3, 99, 1))}, "coordinates must lie within the dense output"));
   Tensor far({5, 4});
   far[13] = 1e12;
-  EXPECT_TRUE(rejects({features, to_array(far, DType::i64, device())}, "must fit int32, got a value that does not in row 3"));
+  EXPECT_TRUE(
+      rejects({features, to_array(far, DType::i64, device())}, "must fit int32, got a value that does not in row 3"));
   const Operand short_of_rows = output({4, 5});
   outputs[0].storage = short_of_rows;
   EXPECT_TRUE(rejects({features, points}, "the rows of an output's storage must be between 5 and"));
   const Allocator empty{[](const View&, void*) -> void* { return nullptr; }};
-  EXPECT_TRUE(fails_with(run_network(network.get(), {features, points}, outputs.data(), 3, empty, {}), Code::out_of_memory, {"no room"}));
-  EXPECT_TRUE(is_rejected(run_network(network.get(), {features, points}, outputs.data(), 2, empty, {}), "the network's 3 outputs, got 2"));
+  EXPECT_TRUE(fails_with(run_network(network.get(), {features, points}, outputs.data(), 3, empty, {}),
+                         Code::out_of_memory, {"no room"}));
+  EXPECT_TRUE(is_rejected(run_network(network.get(), {features, points}, outputs.data(), 2, empty, {}),
+                          "the network's 3 outputs, got 2"));
 }
 
 fatops_view c_view(const View& view) {
@@ -321,8 +341,12 @@ TEST_P(NetworkCalls, RunThroughTheCApi) {
 
   const Tensor points = random_points(50, 3, 4, 1), features = random_tensor({50, 3}, 9);
   const Reference expected(features, points);
-  const Array arrays[] = {to_array(features, dtype(), device()), integers(points), to_array(Tensor({50, 5}), dtype(), device()),
-                          to_array(Tensor({50, 5}), dtype(), device()), integers(Tensor({50, 4})), to_array(Tensor({2, 3, 64}), dtype(), device())};
+  const Array arrays[] = {to_array(features, dtype(), device()),
+                          integers(points),
+                          to_array(Tensor({50, 5}), dtype(), device()),
+                          to_array(Tensor({50, 5}), dtype(), device()),
+                          integers(Tensor({50, 4})),
+                          to_array(Tensor({2, 3, 64}), dtype(), device())};
   // The caller's memory, at odd addresses. It must all come back.
   std::map<void*, Array> lent;
   fatops_context context{};
@@ -332,7 +356,9 @@ TEST_P(NetworkCalls, RunThroughTheCApi) {
     const Array block(DType::u8, device(), {static_cast<int64_t>(bytes) + 1});
     return static_cast<decltype(lent)*>(state)->emplace(static_cast<char*>(block.view().data) + 1, block).first->first;
   };
-  context.release = [](void* state, fatops_device, void* data) { EXPECT_EQ(static_cast<decltype(lent)*>(state)->erase(data), 1U); };
+  context.release = [](void* state, fatops_device, void* data) {
+    EXPECT_EQ(static_cast<decltype(lent)*>(state)->erase(data), 1U);
+  };
   for (const fatops_context* resources : {&context, static_cast<fatops_context*>(nullptr)}) {
     fatops_view views[std::size(arrays)];
     std::transform(std::begin(arrays), std::end(arrays), views, c_view);

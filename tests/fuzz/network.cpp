@@ -32,7 +32,8 @@ void load_and_run(const std::string& file) {
   if (network == nullptr) return;
   constexpr int64_t kPoints = 9, kCapacity = 5;
   std::vector<int32_t> coordinates(kPoints * (1 + info.dimension)), report(1 + info.maps);
-  for (size_t index = 0; index < coordinates.size(); ++index) coordinates[index] = static_cast<int32_t>(index * index / 7 % 2);
+  for (size_t index = 0; index < coordinates.size(); ++index)
+    coordinates[index] = static_cast<int32_t>(index * index / 7 % 2);
   const std::vector<float> features(kPoints * info.channels, 1), positions(coordinates.begin(), coordinates.end());
   const bool takes_integers = info.coordinate_dtype == DType::i32;
   Frame frame{dense_view(features.data(), DType::f32, Device::cpu(), {kPoints, info.channels}),
@@ -45,7 +46,8 @@ void load_and_run(const std::string& file) {
     frame.capacity = capacity;
     Memory memory;
     std::vector<NetworkOutput> outputs(info.outputs);
-    require_an_answer_or_a_refusal(run_network(network, frame, outputs.data(), info.outputs, {Memory::allocate, &memory}, context));
+    require_an_answer_or_a_refusal(
+        run_network(network, frame, outputs.data(), info.outputs, {Memory::allocate, &memory}, context));
   }
   require_an_answer_or_a_refusal(release_network(network));
 }

@@ -66,12 +66,28 @@ TEST(SparseConvPlan, OnlyWgmmaTakesTilesOf256Columns) {
   EXPECT_EQ(plan_on(cards::h100(), layer(DType::f32, 300000, 256, 256)).gather.tile_n, 128);
 }
 
+TEST(SparseConvPlan, OnlyWgmmaOn16BitsTakesTilesOf96Columns) {
+  EXPECT_EQ(plan_on(cards::h100(), layer(DType::f16, 300000, 96, 96)).gather.tile_n, 96);
+  EXPECT_EQ(plan_on(cards::a100(), layer(DType::f16, 300000, 96, 96)).gather.tile_n, 128);
+  EXPECT_EQ(plan_on(cards::h100(), layer(DType::f32, 300000, 96, 96), true).gather.tile_n, 128);
+}
+
 TEST(SparseConvPlan, FewRowsGetNarrowTilesAndSplitK) {
   const GatherPlan coarse = plan_on(cards::h100(), layer(DType::f16, 600, 256, 256)).gather;
   EXPECT_EQ(coarse.tile_n, 64);
   EXPECT_GT(coarse.split_k.extra_slices, 0);
   EXPECT_EQ(plan_on(cards::h100(), layer(DType::f16, 300000, 256, 256)).gather.split_k.extra_slices, 0);
   EXPECT_EQ(plan_on(cards::h100(), layer(DType::f16, 600, 256, 256, 125)).gather.split_k.extra_slices, 0);
+}
+
+TEST(SparseConvPlan, SplitKKeepsItsPartialSumsWithinTheirLimit) {
+  Problem problem = layer(DType::f16, 2600, 256, 256);
+  const int64_t slot_bytes = int64_t{kGatherTileM} * 256 * 4;
+  EXPECT_GT(plan_on(cards::h100(), problem).gather.split_k.slots, 50);
+  problem.max_partial_bytes = 51 * slot_bytes - 1;
+  EXPECT_EQ(plan_on(cards::h100(), problem).gather.split_k.slots, 50);
+  problem.max_partial_bytes = 30 * slot_bytes;
+  EXPECT_EQ(plan_on(cards::h100(), problem).gather.split_k.extra_slices, 0);
 }
 
 TEST(SparseConvPlan, APaddedMapIsTiledForItsExpectedRows) {

@@ -30,8 +30,8 @@ __device__ __forceinline__ void wgmma_wait(float (&sums)[Count]) {
 #define FATOPS_SUMS_16(at) FATOPS_SUMS_4(at), FATOPS_SUMS_4((at) + 4), FATOPS_SUMS_4((at) + 8), FATOPS_SUMS_4((at) + 12)
 #define FATOPS_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define FATOPS_NAMES_32 FATOPS_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define FATOPS_NAMES_64 FATOPS_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-                                        ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define FATOPS_NAMES_48 FATOPS_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define FATOPS_NAMES_64 FATOPS_NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define FATOPS_WGMMA(form, flags)                                                                                   \
   if constexpr (N == 32) {                                                                                          \
     asm volatile("wgmma.mma_async.sync.aligned.m64n32" form " {" FATOPS_NAMES_16 "}, %16, %17, 1, 1, 1" flags ";"   \
@@ -39,6 +39,9 @@ __device__ __forceinline__ void wgmma_wait(float (&sums)[Count]) {
   } else if constexpr (N == 64) {                                                                                   \
     asm volatile("wgmma.mma_async.sync.aligned.m64n64" form " {" FATOPS_NAMES_32 "}, %32, %33, 1, 1, 1" flags ";"   \
                  : FATOPS_SUMS_16(0), FATOPS_SUMS_16(16) : "l"(a), "l"(b));                                         \
+  } else if constexpr (N == 96) {                                                                                   \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n96" form " {" FATOPS_NAMES_48 "}, %48, %49, 1, 1, 1" flags ";"   \
+                 : FATOPS_SUMS_16(0), FATOPS_SUMS_16(16), FATOPS_SUMS_16(32) : "l"(a), "l"(b));                     \
   } else {                                                                                                          \
     asm volatile("wgmma.mma_async.sync.aligned.m64n128" form " {" FATOPS_NAMES_64 "}, %64, %65, 1, 1, 1" flags ";"  \
                  : FATOPS_SUMS_16(0), FATOPS_SUMS_16(16), FATOPS_SUMS_16(32), FATOPS_SUMS_16(48)                    \
@@ -51,7 +54,7 @@ __device__ __forceinline__ void wgmma_wait(float (&sums)[Count]) {
 // sums, as N / 8 results of `mma_16x8x16`.
 template <typename T, int N, bool Transposed>
 __device__ __forceinline__ void wgmma(float* sums, uint64_t a, uint64_t b) {
-  static_assert(N == 32 || N == 64 || N == 128);
+  static_assert(N == 32 || N == 64 || N == 96 || N == 128);
   if constexpr (std::is_same_v<T, float>) {
     static_assert(!Transposed);
     FATOPS_WGMMA("k8.f32.tf32.tf32", "")
@@ -68,6 +71,7 @@ __device__ __forceinline__ void wgmma(float* sums, uint64_t a, uint64_t b) {
 
 #undef FATOPS_WGMMA
 #undef FATOPS_NAMES_64
+#undef FATOPS_NAMES_48
 #undef FATOPS_NAMES_32
 #undef FATOPS_NAMES_16
 #undef FATOPS_SUMS_16
