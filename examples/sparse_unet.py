@@ -96,7 +96,7 @@ def export(network: nn.Module, coordinates: torch.Tensor, points: np.ndarray, vo
     folder.mkdir(parents=True, exist_ok=True)
     sparse.record(scores, occupancy(coordinates).features, coordinates).save(folder / "unet.safetensors")
     np.savetxt(folder / "scan.xyz", points, "%.7g")
-    print(f"now run: segment {folder / 'unet.safetensors'} {voxel_size:.6g} labels.txt {folder / 'scan.xyz'}")
+    print(f"now run: segment {folder / 'unet.safetensors'} {voxel_size:.6g} {folder / 'scan.xyz'} > labels.txt")
 
 
 def main() -> None:

@@ -8,29 +8,16 @@ Each copy of a cloud is turned by its own angle, since equal copies would flatte
 from __future__ import annotations
 
 import argparse
-import math
 import statistics
 from typing import Callable
 
-import numpy as np
 import torch
-from sparse_unet import UNet
+from sparse_unet import UNet, turned_copies
 
-from fatops import datasets, sparse
-from fatops.bench import clouds, timing
+from fatops import sparse
+from fatops.bench import timing
 
 ROUNDS = 5
-
-
-def turned_copies(text: str) -> torch.Tensor:
-    """int32 [voxels, 4]."""
-    path, *options = text.split(":")
-    size, copies = float(options[0]) if options else clouds.DEFAULT_VOXEL, int(options[1]) if options[1:] else 1
-    points, voxels = datasets.read_points(path), []
-    for copy in range(copies):
-        cos, sin = math.cos(0.7 * copy), math.sin(0.7 * copy)
-        voxels.append(sparse.quantize(points @ np.array([[cos, sin, 0], [-sin, cos, 0], [0, 0, 1]]), size).coordinates)
-    return sparse.batch_coordinates(voxels)
 
 
 def peak_mebibytes(call: Callable[[], object]) -> float:
@@ -60,13 +47,14 @@ def compare(model: UNet, coordinates: torch.Tensor) -> None:
         with torch.cuda.graph(graph):
             network.run_padded(features, coordinates, capacity)
         calls["graph, with an eighth to spare"] = graph.replay
+        calls["recorded, waiting for each frame"] = lambda: (network(features, coordinates), torch.cuda.synchronize())
 
     def milliseconds(call: Callable[[], object]) -> float:
         def run(count: int) -> None:
             for _ in range(count):
                 call()
 
-        return timing.wall_time(run, device).median / 1000
+        return timing.steady_wall_time(run, device) / 1000
 
     # The host's speed drifts, so the ways take turns.
     rounds = [[milliseconds(call) for call in calls.values()] for _ in range(ROUNDS if half else 1)]
@@ -79,13 +67,13 @@ def main() -> None:
     parser.add_argument("clouds", nargs="+", metavar="FILE[:VOXEL[:COPIES]]")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        given = {text: turned_copies(text) for text in parser.parse_args().clouds}
+        given = [turned_copies(text) for text in parser.parse_args().clouds]
     except ValueError as error:
         parser.error(str(error))
     model = UNet(3, 20).to(device).eval()
-    for name, coordinates in given.items():
-        print(f"{name}, {len(coordinates)} voxels on {device}, in {'fp16' if device.type == 'cuda' else 'fp32'}")
-        compare(model, coordinates.to(device))
+    for name, cells in given:
+        print(f"{name}, {len(cells)} voxels on {device}, in {'fp16' if device.type == 'cuda' else 'fp32'}")
+        compare(model, torch.as_tensor(cells, device=device))
 
 
 if __name__ == "__main__":

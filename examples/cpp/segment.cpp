@@ -1,9 +1,9 @@
 // Labels scans with a recorded network, on the first GPU or else on the CPU. This needs no nvcc and no CUDA header.
 //
-//     segment [--threads N] [--frames N] NETWORK VOXEL_SIZE OUTPUT SCAN...
+//     segment [--threads N] [--frames N] NETWORK VOXEL_SIZE SCAN... > LABELS
 //
 // A scan is text with a point on each line: its position, and then the network's input channels, which default to 1.
-// Several scans make a batch. OUTPUT gets a line for each row of the network's first result: the voxel's coordinates
+// Several scans make a batch. It prints a line for each row of the network's first result: the voxel's coordinates
 // unless the result has a row for each point, then the label, then all the scores.
 #include <algorithm>
 #include <chrono>
@@ -11,6 +11,7 @@
 #include <cstdio>
 #include <fstream>
 #include <future>
+#include <iostream>
 #include <iterator>
 #include <sstream>
 #include <string>
@@ -35,15 +36,18 @@ struct Options {
 Options parse(const std::vector<std::string>& words) {
   Options options;
   for (size_t index = 0; index < words.size(); ++index) {
-    int* count = words[index] == "--threads" ? &options.threads : words[index] == "--frames" ? &options.frames : nullptr;
+    int* count = words[index] == "--threads"  ? &options.threads
+                 : words[index] == "--frames" ? &options.frames
+                                              : nullptr;
     if (count != nullptr && index + 1 < words.size()) {
       *count = static_cast<int>(std::clamp(std::strtol(words[++index].c_str(), nullptr, 10), 0L, 1L << 20));
     } else {
       options.rest.push_back(words[index]);
     }
   }
-  if (options.rest.size() < 4 || options.threads < 1 || options.frames < 1 || !(std::strtod(options.rest[1].c_str(), nullptr) > 0))
-    throw std::invalid_argument("usage: segment [--threads N] [--frames N] NETWORK VOXEL_SIZE OUTPUT SCAN...");
+  if (options.rest.size() < 3 || options.threads < 1 || options.frames < 1 ||
+      !(std::strtod(options.rest[1].c_str(), nullptr) > 0))
+    throw std::invalid_argument("usage: segment [--threads N] [--frames N] NETWORK VOXEL_SIZE SCAN... > LABELS");
   return options;
 }
 
@@ -85,14 +89,16 @@ Array coordinates_of(const Cloud& cloud, const fatops::NetworkInfo& info, Device
   }
   std::vector<int64_t> cells;
   cells.reserve(cloud.positions.size());
-  for (const double position : cloud.positions) cells.push_back(static_cast<int64_t>(std::floor(std::clamp(position, -1e18, 1e18))));
+  for (const double position : cloud.positions)
+    cells.push_back(static_cast<int64_t>(std::floor(std::clamp(position, -1e18, 1e18))));
   return Array::from_host(cells.data(), DType::i64, device, sizes);
 }
 
 template <typename T>
 std::vector<T> to_host(const View& view, void* stream) {
   std::vector<T> elements(view.count());
-  fatops::check(fatops::copy_bytes(elements.data(), Device::cpu(), view.data, view.device, elements.size() * sizeof(T), stream));
+  fatops::check(
+      fatops::copy_bytes(elements.data(), Device::cpu(), view.data, view.device, elements.size() * sizeof(T), stream));
   return elements;
 }
 
@@ -141,8 +147,7 @@ Result run_frames(const fatops::OwnedNetwork& network, const fatops::Frame& fram
           to_host<int32_t>(output.map.coordinates, context.stream), time.count() / frames};
 }
 
-void write(const Result& result, const std::string& path) {
-  std::ofstream file(path);
+void write(const Result& result, std::ostream& file) {
   file.precision(9);
   for (int64_t row = 0; row < result.rows; ++row) {
     const auto columns = static_cast<int64_t>(result.coordinates.size()) / result.rows;
@@ -153,7 +158,7 @@ void write(const Result& result, const std::string& path) {
     std::for_each(scores, scores + channels, [&](double score) { file << ' ' << score; });
     file << '\n';
   }
-  if (!file.flush()) throw std::runtime_error("cannot write " + path);
+  if (!file.flush()) throw std::runtime_error("cannot write the labels");
 }
 
 bool is_same(double a, double b) { return a == b || (std::isnan(a) && std::isnan(b)); }
@@ -167,8 +172,8 @@ int main(int argc, char** argv) try {
   const fatops::NetworkInfo& info = network.info();
 
   Cloud cloud;
-  for (size_t index = 3; index < options.rest.size(); ++index)
-    add_scan(options.rest[index], static_cast<int>(index - 3), std::stod(options.rest[1]), info, cloud);
+  for (size_t index = 2; index < options.rest.size(); ++index)
+    add_scan(options.rest[index], static_cast<int>(index - 2), std::stod(options.rest[1]), info, cloud);
   const Array features = Array::from_host(cloud.features.data(), DType::f32, device, {cloud.points, info.channels});
   const Array coordinates = coordinates_of(cloud, info, device);
 
@@ -182,10 +187,10 @@ int main(int argc, char** argv) try {
         !std::equal(other.scores.begin(), other.scores.end(), result.scores.begin(), result.scores.end(), is_same))
       throw std::runtime_error("two threads got different results");
   }
-  write(result, options.rest[2]);
-  std::printf("%lld points, %lld rows, %.2f ms a frame on the %s, the same bits in %d thread(s)\n",
-              static_cast<long long>(cloud.points), static_cast<long long>(result.rows), result.milliseconds,
-              device.is_cuda() ? "GPU" : "CPU", options.threads);
+  write(result, std::cout);
+  std::fprintf(stderr, "%lld points, %lld rows, %.2f ms a frame on the %s, the same bits in %d thread(s)\n",
+               static_cast<long long>(cloud.points), static_cast<long long>(result.rows), result.milliseconds,
+               device.is_cuda() ? "GPU" : "CPU", options.threads);
   return 0;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "segment: %s\n", error.what());

@@ -61,7 +61,12 @@ def test_a_damaged_file_is_refused(network, tmp_path):
 
 def test_a_file_cannot_choose_what_is_called():
     contents = sparse.record(stage(4, 4).eval(), *scan())._contents
-    layout = {"output": 0, "kind": "sparse", "tensor_stride": [1] * 3, "classes": [["builtins", "dict"], ["sys", "exit"]]}
+    layout = {
+        "output": 0,
+        "kind": "sparse",
+        "tensor_stride": [1] * 3,
+        "classes": [["builtins", "dict"], ["sys", "exit"]],
+    }
     result = sparse.Network(with_metadata(contents, result=json.dumps(layout)))(*scan())
     assert (type(result), type(result.manager)) == (sparse.SparseTensor, sparse.CoordinateManager)
 

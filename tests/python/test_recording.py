@@ -28,7 +28,16 @@ def steps_of(network):
 def test_a_unet_is_one_step_for_each_product(device):
     network = check_on_other_clouds(trained(UNet()).to(device).double(), device)
     products = ["convolve"] * 3
-    assert steps_of(network) == ["input", "pointwise", *products, "concatenate", *products, "convolve", "pointwise", "output"]
+    assert steps_of(network) == [
+        "input",
+        "pointwise",
+        *products,
+        "concatenate",
+        *products,
+        "convolve",
+        "pointwise",
+        "output",
+    ]
     assert (network.dimension, network.in_channels, network.maps) == (3, 4, 2)
 
 
@@ -48,7 +57,19 @@ def test_autocast_chooses_the_dtype(device):
     assert network._contents == sparse.record(model, *cloud, dtype=dtype)._contents
 
 
+class Level(nn.Module):
+    """Of a U-Net, whose result has `4 + inner` channels."""
+
+    def __init__(self, *inside, inner=4):
+        super().__init__()
+        self.body = nn.Sequential(stage(4, 4, 2, 2), *inside, stage(inner, inner, 2, 2, transposed=True))
+
+    def forward(self, x):
+        return sparse.cat(self.body(x), x)
+
+
 LAYERS = {
+    "skips within skips": lambda: Level(Level(Level(), inner=8), inner=12),
     "dilated cross": lambda: sparse.Convolution(4, 6, sparse.Window(3, 3, dilation=2, region="cross"), bias=True),
     "strided by axis": lambda: nn.Sequential(stage(4, 6, 3, (2, 1, 3)), stage(6, 4, 3, (2, 1, 3), transposed=True)),
     "expanding": lambda: nn.Sequential(stage(4, 3, 3, 2, expand=True), stage(3, 2, 2, 2, transposed=True, expand=True)),
@@ -76,6 +97,8 @@ def _changes_in_place(x):
 
 
 ROW, MATRIX = torch.arange(1.0, 5).double(), torch.linspace(-1, 1, 12).view(3, 4).double()
+ACTIVATIONS = ["elu", "celu", "selu", "gelu", "silu", "mish", "relu6", "hardtanh", "hardsigmoid", "hardswish"]
+ACTIVATIONS += ["logsigmoid", "softplus", "softsign", "tanhshrink"]
 FUNCTIONS = {
     "arithmetic": lambda x: (2 - x) * ROW.to(x) / 3 + (1 / (x * x + 1)) - torch.add(x, x.abs(), alpha=0.5) + -x,
     "powers": lambda x: x.abs().pow(1.5) + 2**x + x**2 + (x.abs() + 1).rsqrt() + x.exp().log() + x.abs().sqrt(),
@@ -85,21 +108,24 @@ FUNCTIONS = {
     "softmax": lambda x: x.softmax(1) + functional.log_softmax(x * 30, dim=-1),
     "layer norm": lambda x: functional.layer_norm(x, [4], ROW.to(x), ROW.to(x)),
     "products": lambda x: functional.linear(x, MATRIX.to(x), ROW[:3].to(x)) + x @ MATRIX.to(x).t(),
-    "conv1d": lambda x: torch.conv1d(x.unsqueeze(-1).transpose(-1, -2), MATRIX.to(x)[None, :1, :3], padding=1).flatten(1),
+    "conv1d": lambda x: torch.conv1d(x.unsqueeze(-1).transpose(-1, -2), MATRIX.to(x)[None, :1, :3], padding=1).flatten(
+        1
+    ),
     "columns": lambda x: torch.cat([x.chunk(2, 1)[1] * x[:, :2], x[..., 3].unsqueeze(1), x.narrow(1, 0, 1)], dim=-1),
     "in place": _changes_in_place,
     "the input itself": lambda x: functional.dropout(x.detach().contiguous(), training=False),
-    **{
-        name: getattr(functional, name)
-        for name in "elu celu selu gelu silu mish relu6 hardtanh hardsigmoid hardswish logsigmoid softplus softsign tanhshrink".split()
-    },
+    **{name: getattr(functional, name) for name in ACTIVATIONS},
     "gelu by tanh": lambda x: functional.gelu(x, approximate="tanh"),
 }
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_pytorch_functions_on_features(name, device):
-    check_on_other_clouds(lambda features, coordinates: FUNCTIONS[name](features.clone()), device)
+    def model(features, coordinates):
+        return FUNCTIONS[name](features.clone())
+
+    # On a GPU, PyTorch's own hard sigmoid has only the accuracy of fp32.
+    check_on_other_clouds(model, device, lambda features, coordinates: model(features.cpu(), None).to(device))
 
 
 @pytest.mark.parametrize("reduction", ["first", "mean", "max"])
@@ -200,7 +226,7 @@ def test_recording_changes_neither_the_model_nor_the_example():
     model, (features, coordinates) = stage(4, 4), scan()
     with pytest.raises(ValueError, match=r"evaluation mode, got the model \(Sequential\) in training"):
         sparse.record(model, features, coordinates)
-    with pytest.raises(RuntimeError, match=r"module '1' \(BatchNorm\) .* statistics from the batch"):
+    with pytest.raises(RuntimeError, match=r"module '1.bn' \(BatchNorm1d\) .* statistics from the batch"):
         sparse.record(lambda x: model(x), features, coordinates)
     assert not model[1].bn.running_mean.any()
 

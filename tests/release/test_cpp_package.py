@@ -4,9 +4,12 @@ import os
 import re
 import shlex
 
+import numpy as np
 import pytest
+import torch
 
 import fatops
+from fatops import sparse
 
 SONAME = f"libfatops.so.{fatops.__version__.rpartition('.')[0]}"
 FAMILIES = ["deform_attn", "bias_act", "upfirdn2d", "filtered_lrelu", "sparse_conv"]
@@ -24,13 +27,17 @@ def families_found_right(printed):
     return re.findall(r"^(\w+) +ok +error \S+ +image \w+$", printed, re.MULTILINE)
 
 
-@pytest.mark.parametrize(("package", "compiler"), [("wheel", "g++"), ("install", "clang++")])
-def test_infer_builds_without_cuda_and_checks_its_results(
-    package, compiler, build_example, installed, wheel_folder, site, output_of
-):
+@pytest.fixture(scope="module", params=[("wheel", "g++"), ("install", "clang++")], ids="-".join)
+def built(request, build_example, installed, wheel_folder):
+    """The package that examples/cpp was built against, and its build folder."""
+    package, compiler = request.param
     where = f"-Dfatops_DIR={wheel_folder('--cmake-dir')}" if package == "wheel" else f"-Dfatops_ROOT={installed}"
     pinned = os.environ["CXX"] if compiler == "g++" else compiler
-    folder = build_example("cpp", where, f"-DCMAKE_CXX_COMPILER={pinned}")
+    return package, build_example("cpp", where, f"-DCMAKE_CXX_COMPILER={pinned}")
+
+
+def test_infer_builds_without_cuda_and_checks_its_results(built, installed, site, output_of):
+    package, folder = built
     printed = output_of(folder / "infer")
     assert families_found_right(printed) == FAMILIES
     assert "images present: " in printed
@@ -38,6 +45,26 @@ def test_infer_builds_without_cuda_and_checks_its_results(
     headers = output_of("ninja", "-C", folder, "-t", "deps")
     assert "/fatops/view.h" in headers
     assert not re.search(r"/(cuda[^/]*|driver_types)\.h$", headers, re.MULTILINE)
+
+
+def test_segment_labels_a_batch_of_scans_as_the_model_does(built, output_of, tmp_path):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(sparse.Convolution(2, 8), sparse.BatchNorm(8), sparse.Convolution(8, 3, 2, 2)).eval()
+    scans = [torch.rand(points, 5) * 4 - 2 for points in (300, 0, 200)]
+    paths = [tmp_path / f"{number}.xyz" for number in range(3)]
+    for path, scan in zip(paths, scans):
+        np.savetxt(path, scan)
+    features = torch.cat(scans)[:, 3:]
+    coordinates = sparse.batch_coordinates([(scan[:, :3] / 0.25).floor().int() for scan in scans])
+    sparse.record(model, features[:50], coordinates[:50]).save(tmp_path / "network")
+
+    printed = output_of(built[1] / "segment", "--threads", 8, tmp_path / "network", 0.25, *paths)
+    cells, labels, scores = torch.tensor(np.loadtxt(printed.splitlines())).split([4, 1, 3], 1)
+    expected = model(sparse.SparseTensor(features, coordinates))
+    assert torch.equal(cells.int(), expected.coordinates)
+    torch.testing.assert_close(scores.float(), expected.features)
+    assert torch.equal(labels.long(), scores.argmax(1, keepdim=True))
+    assert output_of(built[1] / "segment", tmp_path / "network", 0.25, paths[1]) == ""
 
 
 def test_infer_builds_as_a_cuda_program(build_example, wheel_folder, output_of):

@@ -47,9 +47,9 @@ def _fuse_step(step: Value, readers: Counter[Line]) -> None:
         original = source.attributes["program"][0].operand
         if isinstance(original, Value) and readers[source] == 1:
             program[0] = Term(function, original, table)
-    if len(program) == 2 and program[1].function in _SWAPPED and is_free(program[1]):
-        if not is_free(program[0]) or _merit(program[1].operand) > _merit(program[0].operand):
-            program[:] = Term("load", program[1].operand), Term(_SWAPPED[program[1].function], program[0].operand)
+    may_swap = len(program) == 2 and program[1].function in _SWAPPED and is_free(program[1])
+    if may_swap and (not is_free(program[0]) or _merit(program[1].operand) > _merit(program[0].operand)):
+        program[:] = Term("load", program[1].operand), Term(_SWAPPED[program[1].function], program[0].operand)
     if len(program) == 2 and is_free(program[1]) and _is_copy(program[1].operand):
         program[1] = program[1].operand.attributes["program"][0]._replace(function=program[1].function)
     if not is_free(program[0]):

@@ -47,6 +47,7 @@ def follow(function: Any, arguments: Any, keywords: Any) -> Any:
         return result  # It gave only its dtype or its shape to another tensor.
     if name in _SLICES:
         return _sliced(name, subject, result, arguments, keywords)
+    assert isinstance(result, torch.Tensor)
     return _copied(subject, result) if name in _COPIES else _reshaped(name, subject, result)
 
 
@@ -68,7 +69,9 @@ def _steps_for(name: str, arguments: Any, keywords: Any) -> Value:
 def _expect_rows(name: str, result: torch.Tensor, rows: int, channels: int) -> None:
     """Rows come first, and at most one other axis is longer than 1."""
     if result.shape[:1] != (rows,) or result.numel() != rows * channels or channels not in (1, *result.shape[1:]):
-        raise Unrecordable(f"PyTorch's {name} with a result of shape {list(result.shape)}, and not [{rows}, {channels}]")
+        raise Unrecordable(
+            f"PyTorch's {name} with a result of shape {list(result.shape)}, and not [{rows}, {channels}]"
+        )
 
 
 def _computed(name: str, value: Value, result: torch.Tensor, subject: Traced, arguments: Any) -> Traced:
@@ -102,7 +105,9 @@ def _copied(subject: Traced, result: torch.Tensor) -> Traced:
         return subject.tape.trace(result, features_of(subject).to(result.dtype))
     # A network takes the coordinates as they come, so only a conversion that changes none can be left out.
     exact = (torch.float32, torch.float64, torch.int32, torch.int64)
-    if result.dtype in exact and (not source.is_floating_point() or torch.promote_types(source.dtype, result.dtype) == result.dtype):
+    if result.dtype in exact and (
+        not source.is_floating_point() or torch.promote_types(source.dtype, result.dtype) == result.dtype
+    ):
         return _sharing(subject, result)
     raise Unrecordable(f"converting {source.dtype} to {result.dtype}; give the model the dtype that it needs")
 
@@ -113,7 +118,9 @@ def _reshaped(name: str, subject: Traced, result: torch.Tensor) -> Traced:
         raise Unrecordable("viewing features as another dtype")
     if isinstance(held, Value) and held.kind == "dense" and name in _RESHAPES:
         attributes = {**held.attributes, "shape": list(result.shape)}
-        return subject.tape.trace(result, Value(held.graph, "dense", held.rows, held.channels, held.dtype, **attributes))
+        return subject.tape.trace(
+            result, Value(held.graph, "dense", held.rows, held.channels, held.dtype, **attributes)
+        )
     _expect_rows(name, result, len(subject.plain), features_of(subject).channels)
     if name in _PERMUTATIONS and result.stride(0) != subject.plain.stride(0):
         raise Unrecordable(f"a {name} that moves the rows")

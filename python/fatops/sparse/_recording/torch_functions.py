@@ -1,4 +1,4 @@
-"""PyTorch's functions on features, as steps of a graph. Each takes the arguments of the function that it is named for."""
+"""PyTorch's functions on features, as steps of a graph. Each takes the arguments of its namesake."""
 
 from __future__ import annotations
 
@@ -93,30 +93,37 @@ def _extreme(function: str) -> Callable[..., Value]:
     return extreme
 
 
-FUNCTIONS.update(
-    {
-        **dict.fromkeys(["add", "iadd", "radd"], lambda input, other, alpha=1: _sum(input, other, alpha)),
-        **dict.fromkeys(["sub", "subtract", "isub"], lambda input, other, alpha=1: _sum(input, other, -alpha)),
-        **dict.fromkeys(
-            ["mul", "multiply", "imul", "rmul"], lambda input, other: _apply("multiply", "multiply", input, other)
-        ),
-        **dict.fromkeys(["rdiv", "rtruediv"], lambda input, other: _divide(other, input)),
-        **dict.fromkeys(["max", "maximum"], _extreme("maximum")),
-        **dict.fromkeys(["min", "minimum"], _extreme("minimum")),
-        "rsub": lambda input, other, alpha=1: _sum(other, input, -alpha),
-        "rpow": lambda input, other: _power(other, input),
-        "clamp_min": lambda input, min: _clamp(input, min),
-        "clamp_max": lambda input, max: _clamp(input, None, max),
-        "hardtanh": lambda input, min_val=-1.0, max_val=1.0, inplace=False: _clamp(input, min_val, max_val),
-        "leaky_relu": lambda input, negative_slope=0.01, inplace=False: features_of(input).then(
-            "leaky_relu", negative_slope
-        ),
-        "prelu": lambda input, weight: features_of(input).then("leaky_relu", fixed(weight)),
-        "elu": lambda input, alpha=1.0, inplace=False: features_of(input).then("elu", alpha),
-        "celu": lambda input, alpha=1.0, inplace=False: (features_of(input) / alpha).then("elu", 1) * alpha,
-        "softplus": lambda input, beta=1, threshold=20: (features_of(input) * beta).then("softplus") / beta,
-    }
-)
+def _add(input: Any, other: Any, alpha: Any = 1) -> Value:
+    return _sum(input, other, alpha)
+
+
+def _subtract(input: Any, other: Any, alpha: Any = 1) -> Value:
+    return _sum(input, other, -alpha)
+
+
+_WITH_PARAMETERS: dict[str, Any] = {
+    **dict.fromkeys(["add", "iadd", "radd"], _add),
+    **dict.fromkeys(["sub", "subtract", "isub"], _subtract),
+    **dict.fromkeys(
+        ["mul", "multiply", "imul", "rmul"], lambda input, other: _apply("multiply", "multiply", input, other)
+    ),
+    **dict.fromkeys(["rdiv", "rtruediv"], lambda input, other: _divide(other, input)),
+    **dict.fromkeys(["max", "maximum"], _extreme("maximum")),
+    **dict.fromkeys(["min", "minimum"], _extreme("minimum")),
+    "rsub": lambda input, other, alpha=1: _sum(other, input, -alpha),
+    "rpow": lambda input, other: _power(other, input),
+    "clamp_min": lambda input, min: _clamp(input, min),
+    "clamp_max": lambda input, max: _clamp(input, None, max),
+    "hardtanh": lambda input, min_val=-1.0, max_val=1.0, inplace=False: _clamp(input, min_val, max_val),
+    "leaky_relu": lambda input, negative_slope=0.01, inplace=False: features_of(input).then(
+        "leaky_relu", negative_slope
+    ),
+    "prelu": lambda input, weight: features_of(input).then("leaky_relu", fixed(weight)),
+    "elu": lambda input, alpha=1.0, inplace=False: features_of(input).then("elu", alpha),
+    "celu": lambda input, alpha=1.0, inplace=False: (features_of(input) / alpha).then("elu", 1) * alpha,
+    "softplus": lambda input, beta=1, threshold=20: (features_of(input) * beta).then("softplus") / beta,
+}
+FUNCTIONS.update(_WITH_PARAMETERS)
 
 
 def _hard_sigmoid(x: Value) -> Value:
