@@ -154,6 +154,15 @@ def state_read_and_edited_later(s):
     return [s.relu(y), *seen]
 
 
+def frozen_for_a_while(s):
+    y = s.norm(s.fresh())
+    s.module.requires_grad_(False)
+    y = s.relu(y)
+    assert not any(parameter.requires_grad for parameter in s.module.parameters())
+    s.module.requires_grad_(True)
+    return [y]
+
+
 def output_dropped(s):
     s.norm(s.fresh(1))
     return block(s)
@@ -209,6 +218,7 @@ PROGRAMS = [
     input_edited_later,
     input_edited_through_an_alias,
     state_read_and_edited_later,
+    frozen_for_a_while,
     output_dropped,
     read_without_gradients,
     read_in_inference_mode,

@@ -87,6 +87,13 @@ class Deferred(NamedTuple):
         return (in_place or not self.modes[0]) and self.modes == _current_modes(self.input)
 
     def output(self, activation: Activation) -> Tensor:
+        for parameter in self.call.arrays[:2]:
+            if parameter is not None and not parameter.requires_grad:  # It was learning when the norm was called.
+                parameter.requires_grad_(True)
+                try:
+                    return self.output(activation)
+                finally:
+                    parameter.requires_grad_(False)
         return self.call.output(self.input, self.residual, activation)
 
     def traced_output(self) -> Tensor:
