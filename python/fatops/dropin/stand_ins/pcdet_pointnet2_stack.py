@@ -39,7 +39,7 @@ def ball_query_wrapper(
 
 def _clouds(
     features: Tensor, feature_counts: Tensor, indices: Tensor, index_counts: Tensor, name: str, grouped: Tensor
-) -> list[tuple[Tensor, ...]]:
+) -> list[tuple[Tensor, Tensor, Tensor]]:
     """Each cloud's part of `features` [N, C], `indices` [M, K] and `grouped` [M, C, K]."""
     indices = as_index("indices", indices).long()
     expect_rank("indices", indices, 2, "[M, K]")
