@@ -19,6 +19,7 @@ dependencies:
   - ccache
   - pybind11
   - dlpack
+  - onnxruntime-cpp=1.24.2=*cpu
   - setuptools
   - python-build
   - wheel
@@ -28,10 +29,13 @@ dependencies:
   - pytorch-cpu=2.10
   - scikit-image
   - matplotlib-base
-  - tqdm
   - pytest
   - pytest-xdist
   - transformers=5
+  - onnx=1.21
+  - onnx-ir=0.1.12
+  - onnxruntime=1.24.2=*cpu
+  - onnxscript=0.5.6
   - gtest
   - benchmark
   - nlohmann_json
