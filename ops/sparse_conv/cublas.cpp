@@ -71,7 +71,7 @@ class Cublas {
   template <typename Body>
   void queue(void* stream, void* workspace, int64_t workspace_bytes, const Body& body) {
     const std::scoped_lock lock(mutex_);
-    const Handle own = handle();
+    Handle own = handle();
     if (!api_ || own == nullptr) fail(Code::runtime_error, "cuBLAS has no handle for this CUDA context");
     // Setting the stream resets the workspace. With cuBLAS's own, streams would share it and results need not repeat.
     int status = api_->set_stream(own, stream);

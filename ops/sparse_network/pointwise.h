@@ -50,8 +50,8 @@ FATOPS_INLINE void with_function(Function function, const Each& each) {
     case Function::divide: return each([](Real x, Real y) { return x / y; });
     case Function::divide_into: return each([](Real x, Real y) { return y / x; });
     case Function::power: return each([](Real x, Real y) { return std::pow(x, y); });
-    case Function::maximum: return each([](Real x, Real y) { return x < y || y != y ? y : x; });
-    case Function::minimum: return each([](Real x, Real y) { return x > y || y != y ? y : x; });
+    case Function::maximum: return each([](Real x, Real y) { return x < y || std::isnan(y) ? y : x; });
+    case Function::minimum: return each([](Real x, Real y) { return x > y || std::isnan(y) ? y : x; });
     case Function::leaky_relu: return each([](Real x, Real y) { return x < 0 ? x * y : x; });
     case Function::elu: return each([](Real x, Real y) { return x < 0 ? y * std::expm1(x) : x; });
     case Function::square: return each([](Real x, Real) { return x * x; });
@@ -113,7 +113,7 @@ struct Program {
   }
   template <typename Real>
   FATOPS_INLINE Real folded(Real a, Real b) const {
-    return fold == Fold::sum ? a + b : a < b || b != b ? b : a;
+    return fold == Fold::sum ? a + b : a < b || std::isnan(b) ? b : a;
   }
 };
 

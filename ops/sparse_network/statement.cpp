@@ -53,9 +53,10 @@ std::vector<int64_t> Statement::integers(const char* key, int64_t lowest, int64_
   std::vector<int64_t> values;
   if (!has(key)) return values;
   for (const std::string_view piece : split(word(key), ',', 1 << 20, key)) {
-    const char* end = piece.data() + piece.size();
-    const auto [after, error] = std::from_chars(piece.data(), end, values.emplace_back());
-    if (error != std::errc() || after != end) reject(key, " must be integers, got ", quoted(piece));
+    const auto [after, error] = std::from_chars(piece.data(), piece.data() + piece.size(), values.emplace_back());
+    if (error != std::errc() || after != piece.data() + piece.size()) {
+      reject(key, " must be integers, got ", quoted(piece));
+    }
     expect_in_range(key, values.back(), lowest, highest);
   }
   return values;

@@ -262,6 +262,7 @@ TEST_P(Networks, ComputeEveryFunctionOfAProgram) {
 
     std::vector<Operand> results;
     std::vector<NetworkOutput> outputs;
+    outputs.reserve(expected.size());
     for (const Tensor& tensor : expected) outputs.push_back({results.emplace_back(output(tensor.sizes))});
     check(run_into({in_memory(writer.file(graph)), device()}, {input(x), integers(Tensor({rows, 2}))}, outputs));
     for (size_t index = 0; index < expected.size(); ++index)

@@ -30,8 +30,8 @@ is_vectorized = getattr(_functorch, "is_legacy_batchedtensor", lambda tensor: Fa
 raw_stream = getattr(_C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
 _TRACING_MODES = ("ProxyTorchDispatchMode", "FakeTensorMode", "FunctionalTensorMode")
 
-# `route(floating, differentiable, arguments)` is None unless the first `floating` arguments are ordinary tensors or None,
-# and only autograd is watching. It then says whether autograd records the call. A compiler cannot follow it.
+# `route(floating, differentiable, arguments)` is None unless the first `floating` arguments are ordinary tensors or
+# None, and only autograd is watching. It then says whether autograd records the call. A compiler cannot follow it.
 route = _native.make_router(
     *PLAIN_TYPES,
     (_dispatch_modes, _has_function_mode, is_transforming, is_jit_tracing),
