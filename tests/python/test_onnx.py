@@ -225,6 +225,8 @@ def test_flow_projection_is_refused_where_scatters_cannot_add(path):
 def test_an_attribute_that_follows_the_input_is_refused(path):
     with pytest.raises(ValueError, match="padding must be plain numbers"):
         exported(path, lambda x: fatops.upfirdn2d(x, None, padding=x.shape[2] % 2), [torch.rand(2, 3, 4, 4)])
+    with pytest.raises(ValueError, match="padding must be plain numbers"):
+        exported(path, lambda x: fatops.upsample2d(x, None, padding=[0, x.shape[2] % 2]), [torch.rand(2, 3, 4, 4)])
 
 
 def test_arguments_are_checked_as_in_an_eager_call(path):

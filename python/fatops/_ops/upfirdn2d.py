@@ -164,6 +164,10 @@ def parse_padding(padding: Any) -> tuple[int, int, int, int]:
 def centred_padding(padding: Any, f: Array | None, factors: tuple[int, int], direction: int) -> tuple[int, ...]:
     """`padding` plus what keeps the image centred. `direction` is 1 for upsampling and -1 for downsampling."""
     left, right, top, bottom = parse_padding(padding)
+    if type(padding) is not int:
+        # A tracer must see that the padding came from a tensor, or it would keep the example's for every input.
+        items = padding if isinstance(padding, (list, tuple)) else [padding]
+        left += sum((item - item).sum() for item in items if hasattr(item, "is_quantized"))
     (width, height), (along_x, along_y) = filter_size(f), factors
     return (
         left + (width + direction * (along_x - 1)) // 2,

@@ -49,7 +49,7 @@ def _clouds(
     sizes = expect_counts("feature_counts", feature_counts, features.shape[0])
     balls = expect_counts("index_counts", index_counts, indices.shape[0])
     parts = zip(features.detach().split(sizes), indices.split(balls), grouped.detach().split(balls))
-    clouds: list[tuple[Tensor, ...]] = [part for part in parts if part[2].numel()]
+    clouds = [part for part in parts if part[2].numel()]
     ends = torch.stack([end for _, own, _ in clouds for end in torch.aminmax(own)]).tolist() if clouds else []
     for (rows, _, _), lowest, highest in zip(clouds, ends[::2], ends[1::2]):
         # An empty cloud's balls name its row 0, and the caller discards them.
