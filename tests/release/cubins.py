@@ -7,6 +7,7 @@ from typing import NamedTuple
 from elftools.elf.elffile import ELFFile
 
 MAX_THREADS_ATTRIBUTE = 0x05
+EXIT_OFFSETS_ATTRIBUTE = 0x1C
 SIZED_FORMAT = 0x04
 RESERVED_SHARED_BYTES = 1024
 
@@ -15,17 +16,22 @@ class Kernel(NamedTuple):
     registers: int
     shared_bytes: int
     most_threads: int
+    last_exit: int  # The offset of that instruction.
 
 
-def launch_bound(attributes):
-    """The threads that `__launch_bounds__` promised, from a `.nv.info` section."""
+def words_of(wanted, attributes):
+    """The values of an attribute in a `.nv.info` section, if it is there."""
     while attributes:
         form, attribute, size = struct.unpack_from("<BBH", attributes)
-        if attribute == MAX_THREADS_ATTRIBUTE:
-            x, y, z = struct.unpack_from("<3I", attributes, 4)
-            return x * y * z
+        if attribute == wanted:
+            return struct.unpack_from(f"<{size // 4}I", attributes, 4)
         attributes = attributes[4 + (size if form == SIZED_FORMAT else 0) :]
-    return 1024
+    return None
+
+
+def kernel_of(registers, shared_bytes, attributes):
+    x, y, z = words_of(MAX_THREADS_ATTRIBUTE, attributes) or (1024, 1, 1)  # What `__launch_bounds__` promised.
+    return Kernel(registers, shared_bytes, x * y * z, max(words_of(EXIT_OFFSETS_ATTRIBUTE, attributes)))
 
 
 def kernels_in(cubin, output_of):
@@ -39,6 +45,6 @@ def kernels_in(cubin, output_of):
     with cubin.open("rb") as file:
         sections = {part.name: part.data() for part in ELFFile(file).iter_sections() if ".nv.info." in part.name}
     return image[1], {
-        name: Kernel(int(registers), max(int(shared) - reserved, 0), launch_bound(sections[f".nv.info.{name}"]))
+        name: kernel_of(int(registers), max(int(shared) - reserved, 0), sections[f".nv.info.{name}"])
         for name, registers, shared in usage
     }

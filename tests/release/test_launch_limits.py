@@ -71,8 +71,12 @@ def block_registers(threads, registers):
     return -(-threads // 128) * 128 * -(-registers // 8) * 8
 
 
-def faults_of(launch, kernel, card):
-    if kernel.registers <= REGISTERS_OF_AN_EMPTY_KERNEL:
+def faults_of(launch, kernels, card):
+    kernel = kernels[launch.kernel]
+    # A kernel that stores one word needs no more registers than an empty one, but it ends later.
+    if kernel.registers <= REGISTERS_OF_AN_EMPTY_KERNEL and kernel.last_exit == min(
+        other.last_exit for other in kernels.values()
+    ):
         yield "has no body in this image"
     if launch.threads > kernel.most_threads:
         yield f"has {launch.threads} threads, and was compiled for {kernel.most_threads}"
@@ -91,17 +95,13 @@ def test_every_image_has_a_card(images):
 def test_every_launch_fits(card, launches, images):
     assert launches[card]
     kernels = images[card.image]
-    faults = [
-        f"{launch.kernel} {fault}"
-        for launch in launches[card]
-        for fault in faults_of(launch, kernels[launch.kernel], card)
-    ]
+    faults = [f"{launch.kernel} {fault}" for launch in launches[card] for fault in faults_of(launch, kernels, card)]
     assert faults == []
 
 
 def test_the_launches_of_an_h100_would_not_fit_an_old_card(launches, images):
     old, new = CARDS[0], next(card for card in CARDS if card.name == "H100")
-    faults = " ".join(f for launch in launches[new] for f in faults_of(launch, images[old.image][launch.kernel], old))
+    faults = " ".join(f for launch in launches[new] for f in faults_of(launch, images[old.image], old))
     assert "has no body" in faults
     assert "bytes of shared memory" in faults
 
