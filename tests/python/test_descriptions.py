@@ -94,7 +94,7 @@ def test_errors_use_the_described_names(name):
 @pytest.mark.parametrize("name", NAMES)
 def test_meta_tensors_give_the_shape(name):
     function, operands = sample_call(name, lambda tensor: tensor)
-    if name == "sparse_conv":
+    if name == "sparse_conv" and hasattr(torch.library, "register_fake"):
         with pytest.raises(ValueError, match="neighbors must be on meta, got cpu"):
             function(*[operand.to("meta") for operand in operands])
     elif hasattr(torch.library, "register_fake"):

@@ -27,6 +27,8 @@ def examples():
 def test_example_runs(page, source, tmp_path, monkeypatch):
     for optional in re.findall(r"^(?:import|from) (torch|cupy|skimage|onnx|onnxruntime)\b", source, re.MULTILINE):
         pytest.importorskip(optional)
+    if "torch.func" in source:
+        pytest.importorskip("torch.func")
     monkeypatch.chdir(tmp_path)
     exec(compile(source, str(page), "exec"), {"__name__": "__main__"})
 

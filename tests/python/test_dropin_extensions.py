@@ -71,6 +71,8 @@ def test_bias_act_plugin_to_the_second_order(device, act, clamp):
 
 
 def test_bias_act_plugin_sees_a_clamp_that_rounds_down(device):
+    if device == "cpu" and torch.__version__ < "2.4":
+        pytest.skip("needs the fp16 activations of PyTorch 2.4 on the CPU")
     x, options = torch.tensor([[500.0, 1]], dtype=torch.float16, device=device), (1, 3, 0.2, 1, 181.02)
     y = bias_act_plugin.bias_act(x, ABSENT, ABSENT, ABSENT, ABSENT, 0, *options)
     assert bias_act_plugin.bias_act(torch.ones_like(x), ABSENT, ABSENT, y, ABSENT, 1, *options).tolist() == [[0, 1]]

@@ -9,6 +9,8 @@ from torch.testing import assert_close
 from fatops import dropin
 from fatops.dropin.stand_ins import torch_scatter
 
+# PyTorch 1.12 raises for a Function that has a result without a tangent.
+HAS_FORWARD_MODE = torch.__version__ >= "2"
 INDEX = [3, 0, 3, 1, 0, 3, 3]  # Groups 2 and 4 are empty.
 REDUCTIONS = pytest.mark.parametrize("reduce", ["sum", "mean", "min", "max"])
 COMPILED = "from .part import mark\nimport torch\n{}  # torch.ops.load_library\n"
@@ -85,6 +87,7 @@ def test_the_first_extreme_takes_the_gradient_and_nan_wins(device, shape):
     assert torch.autograd.grad(values.sum(), src)[0].flatten().tolist() == [0, 1, 1, 1, 0, 0, 0]
 
 
+@pytest.mark.skipif(not HAS_FORWARD_MODE, reason="needs PyTorch 2")
 @REDUCTIONS
 def test_forward_mode(reduce):
     src, index = torch.randn(7, 2, dtype=torch.float64, requires_grad=True), torch.tensor(INDEX)
@@ -115,7 +118,7 @@ def test_segments(device, reduce):
 def test_rows_outside_every_segment_get_no_gradient(device, reduce):
     src = torch.randn(9, 3, dtype=torch.float64, device=device, requires_grad=True)
     arguments = src, torch.tensor([1, 3, 3, 8], device=device), None, reduce
-    assert torch.autograd.gradcheck(torch_scatter.segment_csr, arguments, check_forward_ad=True)
+    assert torch.autograd.gradcheck(torch_scatter.segment_csr, arguments, check_forward_ad=HAS_FORWARD_MODE)
 
 
 def test_composites(device):

@@ -338,6 +338,7 @@ def test_a_waiting_output_is_freed_without_the_cycle_collector():
         gc.enable()
 
 
+@needs_recent
 def test_a_thread_may_read_an_output_while_another_writes_it(monkeypatch):
     late_output, seen = _deferred.Deferred.late_output, []
 

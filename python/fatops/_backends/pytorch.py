@@ -61,7 +61,8 @@ def _call_watched(op: Definition, arguments: tuple[Any, ...]) -> Any:
     # With no dispatcher to do it, lazy negations and autograd's lazy zeros are filled in here.
     arguments = tuple(_filled(item) if isinstance(item, torch.Tensor) else item for item in arguments)
     # An old tracer records the Function.
-    return op.apply(*arguments) if op.shapes is not None else TORCH.run(op, arguments)
+    records = op.shapes is not None and TORCH.wants_gradient(*arguments[: op.floating])
+    return op.apply(*arguments) if records else TORCH.run(op, arguments)
 
 
 def _filled(tensor: torch.Tensor) -> torch.Tensor:
