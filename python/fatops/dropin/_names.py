@@ -66,7 +66,7 @@ class Entry:
 
 _STYLEGAN = "StyleGAN3, StyleGAN2-ADA, MAT, EG3D"
 _ROSINALITY = "rosinality's StyleGAN2"
-_BASICSR = "BasicSR, GFPGAN"
+_BASICSR = "BasicSR"
 _SPCONV = "OpenPCDet, Pointcept, MMDetection3D"
 _OP_FILES = ("fused_act.py", "upfirdn2d.py")
 _DCNV4_FILES = (
@@ -126,7 +126,7 @@ ENTRIES = [
     Entry(
         "MinkowskiEngine",
         "minkowski_engine",
-        "Mask3D, FCGF, MinkLoc3D, MMDetection3D, OpenScene",
+        "Mask3D, FCGF, MinkLoc3D, MMDetection3D",
         marker_text="MinkowskiEngineBackend._C",  # Version 0.4, which has another API, has no `_C`.
     ),
     Entry("MinkowskiEngineBackend", "minkowski_backend", "MinkowskiEngine's pickles", part_of="MinkowskiEngine"),
