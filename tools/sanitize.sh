@@ -12,7 +12,7 @@ dev_sanitize() {
   say "building with -fsanitize=$sanitizers"
   cmake -S "$root" -B "$folder" -G Ninja --log-level=WARNING -DFATOPS_CUDA_ARCHS=none -DFATOPS_BUILD_TESTS=ON \
     -DFATOPS_SANITIZERS="$sanitizers"
-  cmake --build "$folder" --target fatops_tests fatops_c_test fatops_plan_tests --parallel "$(parallel_jobs)"
+  cmake --build "$folder" --parallel "$(parallel_jobs)"
   # One test asks for more memory than there is.
   export ASAN_OPTIONS=allocator_may_return_null=1 TSAN_OPTIONS=allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1
   ctest --test-dir "$folder" --output-on-failure --parallel "$(parallel_jobs)" --exclude-regex gpu "${@:2}"
