@@ -24,7 +24,7 @@ from fatops._backends.description import DEFINITIONS, Definition
 from fatops._backends.ndarrays import run_on_ndarrays
 from fatops._backends.onnx_export import export_call
 from fatops._backends.schema import empty_results, schema_of
-from fatops._backends.tensors import SHAPES, TORCH
+from fatops._backends.tensors import SHAPES, TORCH, direct_apply
 from fatops._backends.tracing import PLAIN_TYPES, is_compiling, route
 
 _CAN_REGISTER = hasattr(torch.library, "register_fake")
@@ -116,11 +116,7 @@ def _function(op: Definition, run: Callable[..., Any]) -> Callable[..., Any]:
     recorder = forward if op.record is None else functools.partial(op.record, run)
     methods = {"forward": staticmethod(recorder), "backward": staticmethod(backward)}
     function: Any = type(f"fatops_{op.name}", (torch.autograd.Function,), methods)
-    # The node's own `apply` takes half a microsecond to choose between `backward` and `vjp`.
-    function._backward_cls.apply = backward
-    # The Function's takes microseconds to look for torch.func's transforms, which never come this way.
-    base: Any = super(torch.autograd.Function, function) if _CAN_REGISTER else function
-    return base.apply
+    return direct_apply(function) if _CAN_REGISTER else function.apply
 
 
 def _run_below_autograd(op: Definition, arguments: tuple[Any, ...]) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 import numpy as np
 import torch
@@ -94,6 +94,16 @@ def _allocator_beside(like: Tensor) -> Allocator:
         return torch.empty_strided(sizes, strides, dtype=dtype, device=like.device)
 
     return allocate
+
+
+def direct_apply(function: Any) -> Callable[..., Any]:
+    """The `apply` of an autograd Function that torch.func's transforms never reach.
+
+    Its own takes microseconds to look for them, and its node half a microsecond to choose between `backward` and `vjp`.
+    """
+    function._backward_cls.apply = function.backward
+    base: Any = super(torch.autograd.Function, function)
+    return base.apply
 
 
 TORCH = TorchBackend()

@@ -5,14 +5,14 @@ Autograd takes about a microsecond for each tensor that a Function is given or s
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fatops import _native
 from fatops._backends.description import DEFINITIONS
-from fatops._backends.tensors import TORCH
+from fatops._backends.tensors import TORCH, direct_apply
 from fatops._backends.tracing import is_compiling, route
 from fatops._coordinates import ConvolutionOperands, KernelMap
 
@@ -57,13 +57,6 @@ class fatops_sparse_conv(torch.autograd.Function):
         if not keeps_graph():
             ctx.others = None
         return (*gradients, None)
-
-
-def direct_apply(function: Any) -> Callable[..., Any]:
-    """A Function's own `apply` takes microseconds to look for torch.func's transforms, which never come this way."""
-    function._backward_cls.apply = function.backward
-    base: Any = super(torch.autograd.Function, function)
-    return base.apply
 
 
 _apply = direct_apply(fatops_sparse_conv)

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor, is_grad_enabled, nn
 
 from fatops import _native
-from fatops._backends.tensors import TORCH
+from fatops._backends.tensors import TORCH, direct_apply
 from fatops._backends.tracing import are_plain, is_compiling, is_vectorized, route
 from fatops._images import selected_image
 from fatops._ops.normalize_rows import BACKWARD, BATCH, KNOWN, OUTPUT
-from fatops._ops.sparse_conv_eager import direct_apply
 from fatops.sparse._inner import GLOBAL_HOOKS, LINEAR, Activation, plain_state
 from fatops.sparse._synchronized import SynchronizedNorm
 

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, is_grad_enabled, nn
 
 from fatops import _native
-from fatops._backends.tensors import TORCH
+from fatops._backends.tensors import TORCH, direct_apply
 from fatops._backends.tracing import is_compiling, route
 from fatops._cached.with_torch import CachedTensors
 from fatops._coordinates import ConvolutionOperands, KernelMap
 from fatops._ops import sparse_conv
 from fatops._ops.normalize_rows import AFTER_CONVOLUTION, BACKWARD, THROUGH_CONVOLUTION
-from fatops._ops.sparse_conv_eager import CAN_HIDE_TABLES, direct_apply, keeps_graph
+from fatops._ops.sparse_conv_eager import CAN_HIDE_TABLES, keeps_graph
 from fatops.sparse._batch_norm import NormCall, has_kernels, is_plain_backward
 from fatops.sparse._inner import GLOBAL_HOOKS, LINEAR, Activation, activation_of, plain_state
 from fatops.sparse._layers import BatchNorm, Pointwise
