@@ -31,11 +31,15 @@ struct Backward : Gradients {
   }
 };
 
+// Small calls. Writes the samples' gradients and all of `backward.value`, which it sums in `backward.sums`.
+void backward_at_once(const Problem& problem, const Backward& backward, const Call& call);
+
 // Any call. Writes the samples' gradients, and adds every corner to `backward.sums` atomically if that is not null.
 // The kernel before it must then be the one that zeroes them, which it overlaps.
 void backward_by_query(const Problem& problem, const Backward& backward, const Call& call);
 
 // Many queries. Writes the samples' gradients, and adds to the zeroed `backward.sums` once per cell and block.
+// With a window, `backward.sums` may be null.
 void backward_by_cell(const Problem& problem, const Backward& backward, const Call& call);
 
 // Few queries. Writes all of `backward.value` with no atomics, repeatably if the call asks for that.

@@ -25,6 +25,36 @@ struct alignas(16) Record {
   float lower;
 };
 
+// A block's run of samples: positions in the order of LevelTable::query_at, times the level's points.
+struct Run {
+  int64_t image;
+  int head;
+  int level;
+  unsigned first;
+  unsigned points;
+  unsigned level_samples;
+
+  Run() = default;
+  __device__ Run(const Problem& problem, int runs_per_level) {
+    unsigned rest = blockIdx.x;
+    level = static_cast<int>(rest % problem.level_count);
+    rest /= problem.level_count;
+    first = rest % runs_per_level * kSamples;
+    rest /= runs_per_level;
+    head = static_cast<int>(rest % problem.heads);
+    image = rest / problem.heads;
+    points = problem.levels[level].points;
+    level_samples = points * problem.queries;
+  }
+
+  __device__ __forceinline__ unsigned sample(int slot) const { return first + slot * kThreads + threadIdx.x; }
+
+  __device__ __forceinline__ SampleId id_of(const Problem& problem, int slot, int query) const {
+    const auto point = static_cast<int>(sample(slot) % points);
+    return {image * problem.queries + query, head, problem.first_points[level] + point, level};
+  }
+};
+
 struct Shared {
   // The walk replaces each record with the sample's four dot products.
   Record records[kSamples];
@@ -33,6 +63,7 @@ struct Shared {
   alignas(8) uint32_t buckets[kWindowColumns * kWindowRows / 2];
   LevelTable table;
   Scan::TempStorage scan;
+  Run run;  // For the epilogue. In registers it would spill during the mainloop.
 };
 
 // Turns the buckets' counts into first positions, and returns the total.
@@ -50,7 +81,7 @@ __device__ int scan_buckets(Shared& shared) {
 }
 
 // One lane's channels of the cell that its group is in.
-template <typename T>
+template <typename T, bool Windowed>
 class CellWalker {
  public:
   // Without vector atomics, a lane adds channels a group apart, so that one instruction still fills whole sectors.
@@ -60,6 +91,7 @@ class CellWalker {
       : stride_(problem.channels / kChannels),
         lane_(min(lane, stride_ - 1)),
         active_(lane < stride_),
+        adds_(!Windowed || backward.sums != nullptr),
         width_(width),
         pixels_(problem, static_cast<const T*>(problem.value), image, head, lane_ * kChannels),
         sums_(problem, static_cast<float*>(backward.sums), image, head, kStrided ? lane_ : lane_ * kChannels),
@@ -94,7 +126,7 @@ class CellWalker {
 
  private:
   __device__ __forceinline__ void flush(int corner, bool wanted) {
-    if (!wanted || (corners_ >> corner & 1) == 0) return;
+    if (!wanted || !adds_ || (corners_ >> corner & 1) == 0) return;
     float* to = sums_.at(top_left_ + corner / 2 * width_ + corner % 2);
     if constexpr (kStrided) {
 #pragma unroll
@@ -131,6 +163,7 @@ class CellWalker {
   int stride_;
   int lane_;
   bool active_;
+  bool adds_;
   int width_;
   Pixels<const T> pixels_;
   Pixels<float> sums_;
@@ -141,42 +174,57 @@ class CellWalker {
   float gradients_[4][kChannels] = {};
 };
 
-// A block's run of samples: positions in the order of LevelTable::query_at, times the level's points.
-struct Run {
-  int64_t image;
-  int head;
-  int level;
-  unsigned first;
-
-  __device__ Run(const Problem& problem, int runs_per_level) {
-    unsigned rest = blockIdx.x;
-    level = static_cast<int>(rest % problem.level_count);
-    rest /= problem.level_count;
-    first = rest % runs_per_level * kSamples;
-    rest /= runs_per_level;
-    head = static_cast<int>(rest % problem.heads);
-    image = rest / problem.heads;
-  }
+struct Located {
+  Cell<float> cell;
+  float weight;
 };
 
-template <typename T>
+// A window's operands all have one dtype, so their loads can be in flight together.
+template <typename T, bool Windowed>
+__device__ __forceinline__ Located locate(const Problem& problem, const Backward& backward, const SampleId& id,
+                                          const Level& level) {
+  if constexpr (Windowed) {
+    const T* offset = static_cast<const T*>(problem.locations.data) + problem.location_index<true>(id);
+    const Pair<float> position = problem.window_position<float>(id, {widen(offset[0]), widen(offset[1])});
+    return {Problem::cell_at(level, position),
+            widen(static_cast<const T*>(problem.weights.data)[problem.weight_index<true>(id)])};
+  } else {
+    const float weight = problem.weight(id, backward.softmax<float>(problem, id));
+    return {problem.cell<float>(id, level), weight};
+  }
+}
+
+// The epilogue: each thread turns the dot products of the samples that it located into their gradients.
+template <typename T, bool Windowed>
+__device__ __forceinline__ void store_samples(const Problem& problem, const Backward& backward, const Shared& shared) {
+  const Run run = shared.run;
+  const Level level = shared.table.levels[run.level];
+#pragma unroll 1
+  for (int slot = 0; slot < kSamplesPerThread && run.sample(slot) < run.level_samples; ++slot) {
+    const int position = reinterpret_cast<const int16_t*>(shared.buckets)[slot * kThreads + threadIdx.x];
+    const int query = position >= 0
+                          ? static_cast<int>(shared.tags[position] >> 4)
+                          : shared.table.query_at<4>(problem, static_cast<int>(run.sample(slot) / run.points));
+    const SampleId id = run.id_of(problem, slot, query);
+    const Softmax<float> softmax = backward.softmax<float>(problem, id);
+    const float4 sums = position >= 0 ? reinterpret_cast<const float4&>(shared.records[position]) : float4{};
+    const auto [cell, weight] = locate<T, Windowed>(problem, backward, id, level);
+    backward.store_sample<Windowed>(problem, id, level, cell, weight, softmax, {sums.x, sums.y, sums.z, sums.w});
+  }
+}
+
+template <typename T, bool Windowed>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     by_cell_kernel(const FATOPS_GRID_CONSTANT Problem problem, const FATOPS_GRID_CONSTANT Backward backward,
                    int runs_per_level, int group_bits) {
   __shared__ Shared shared;
   const Run run(problem, runs_per_level);
-  const unsigned points = problem.levels[run.level].points;
-  const unsigned level_samples = points * problem.queries;
+  if (threadIdx.x == 0) shared.run = run;
   reinterpret_cast<uint2*>(shared.buckets)[threadIdx.x] = make_uint2(0, 0);
   shared.table.load(problem);
   if (shared.table.wrong) return backward.fail();
-  if (run.first >= level_samples) return;
+  if (run.first >= run.level_samples) return;
   const Level& level = shared.table.levels[run.level];
-  const auto sample_index = [&](int slot) { return run.first + slot * kThreads + threadIdx.x; };
-  const auto id_of = [&](int slot, int query) {
-    const auto point = static_cast<int>(sample_index(slot) % points);
-    return SampleId{run.image * problem.queries + query, run.head, problem.first_points[run.level] + point, run.level};
-  };
 
   Record records[kSamplesPerThread];
   uint32_t tags[kSamplesPerThread];
@@ -184,13 +232,14 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   int buckets[kSamplesPerThread];
 #pragma unroll
   for (int slot = 0; slot < kSamplesPerThread; ++slot) {
-    const auto position = static_cast<int>(min(sample_index(slot), level_samples - 1) / points);
+    tags[slot] = 0;
+    if (Windowed && run.first + slot * kThreads >= run.level_samples) continue;  // A small map's run is short.
+    const auto position = static_cast<int>(min(run.sample(slot), run.level_samples - 1) / run.points);
     const int query = shared.table.query_at<4>(problem, position);
-    const SampleId id = id_of(slot, query);
-    const float weight = problem.weight(id, backward.softmax<float>(problem, id));
-    const Cell<float> cell = problem.cell<float>(id, level);
+    const SampleId id = run.id_of(problem, slot, query);
+    const auto [cell, weight] = locate<T, Windowed>(problem, backward, id, level);
     records[slot] = {cell.top_left, cell.a, weight * (1 - cell.b), weight * cell.b};
-    tags[slot] = query << 4 | (sample_index(slot) < level_samples ? cell.corners : 0);
+    tags[slot] = query << 4 | (run.sample(slot) < run.level_samples ? cell.corners : 0);
     buckets[slot] = ((cell.row + 1) & (kWindowRows - 1)) * kWindowColumns + ((cell.column + 1) & (kWindowColumns - 1));
     const int shift = buckets[slot] % 2 * 16;
     if ((tags[slot] & 15) != 0)
@@ -218,7 +267,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const int lane = block_thread() & ((1 << group_bits) - 1);
   const int stretch = ceil_div(live, kThreads >> group_bits) | 1;  // Odd, so that a warp's groups read different banks.
   const int begin = (block_thread() >> group_bits) * stretch;
-  CellWalker<T> walker(problem, backward, run.image, run.head, level.width, lane);
+  CellWalker<T, Windowed> walker(problem, backward, run.image, run.head, level.width, lane);
   // The mainloop.
 #pragma unroll 1
   for (int position = begin; position < begin + stretch; ++position) {
@@ -231,19 +280,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   walker.finish();
   if (!backward.wants_samples()) return;
   __syncthreads();
-
-#pragma unroll 1
-  for (int slot = 0; slot < kSamplesPerThread && sample_index(slot) < level_samples; ++slot) {
-    const int position = sorted_positions[slot * kThreads + threadIdx.x];
-    const int query = position >= 0 ? static_cast<int>(shared.tags[position] >> 4)
-                                    : shared.table.query_at<4>(problem, static_cast<int>(sample_index(slot) / points));
-    const SampleId id = id_of(slot, query);
-    const Softmax<float> softmax = backward.softmax<float>(problem, id);
-    const float4 sums = position >= 0 ? reinterpret_cast<const float4&>(shared.records[position]) : float4{};
-    const float weight = problem.weight(id, softmax);
-    backward.store_sample(problem, id, level, problem.cell<float>(id, level), weight, softmax,
-                          {sums.x, sums.y, sums.z, sums.w});
-  }
+  store_samples<T, Windowed>(problem, backward, shared);
 }
 
 }  // namespace
@@ -252,8 +289,9 @@ void backward_by_cell(const Problem& problem, const Backward& backward, const Ca
   const auto runs_per_level = static_cast<int>(ceil_div(most_level_samples(problem), kSamples));
   const int64_t blocks = problem.batch * problem.heads * runs_per_level * problem.level_count;
   with_single_precision_type(problem.dtype, [&](auto type) {
-    launch(call, by_cell_kernel<typename decltype(type)::Type>, {blocks, kThreads}, problem, backward, runs_per_level,
-           group_bits_for(problem.channels, kChannels));
+    using T = typename decltype(type)::Type;
+    launch(call, problem.window ? by_cell_kernel<T, true> : by_cell_kernel<T, false>, {blocks, kThreads}, problem,
+           backward, runs_per_level, group_bits_for(problem.channels, kChannels));
   });
 }
 

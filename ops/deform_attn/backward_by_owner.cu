@@ -11,6 +11,7 @@ namespace {
 
 using namespace by_owner;
 
+constexpr int kThreads = threads(FATOPS_ARCH);
 constexpr int kChannels = kBackwardLaneChannels;
 
 // A link is an entry, 4 * sample + corner, or the end of a list, which names that list.
@@ -28,6 +29,7 @@ struct Params {
   Divisor ranges;  // Of a plane.
   Divisor heads;
   float work_per_range;
+  float work_of_a_pixel;
   int entries;
   int group_bits;
   bool ordered;
@@ -43,7 +45,7 @@ __device__ int first_pixel(const Problem& problem, const LevelTable& table, cons
     const Level level = table.levels[index];
     const int pixels = level.height * level.width;
     const float level_work =
-        kWorkOfAPixel * static_cast<float>(pixels) + static_cast<float>(4 * problem.queries * level.points);
+        params.work_of_a_pixel * static_cast<float>(pixels) + static_cast<float>(4 * problem.queries * level.points);
     if (work < level_work)
       return level.start + min(static_cast<int>(work / level_work * static_cast<float>(pixels)), pixels);
     work -= level_work;
@@ -60,7 +62,7 @@ class Owner {
         backward_(backward),
         params_(params),
         heads_(dynamic_shared<uint32_t>()),
-        entries_(reinterpret_cast<Entry*>(heads_ + kMaxPixels)),
+        entries_(reinterpret_cast<Entry*>(heads_ + kRangePixels)),
         image_(image),
         head_(head),
         begin_(begin),
@@ -69,7 +71,7 @@ class Owner {
   // Ordering a list takes the square of its length, so the pixels of a coarse level share out the spare lists.
   __device__ void split_lists(int samples, int level_pixels) {
     part_bits_ = 0;
-    while (size_ << (part_bits_ + 1) <= kMaxPixels && level_pixels < samples >> part_bits_) ++part_bits_;
+    while (size_ << (part_bits_ + 1) <= kRangePixels && level_pixels < samples >> part_bits_) ++part_bits_;
   }
 
   __device__ void clear() const {
@@ -111,7 +113,7 @@ class Owner {
       for (int step = 0; step < kAtOnce; ++step) {
         const int sample = first + step * kThreads;
         if (sample >= samples) break;
-        const Cell<float> cell = Plain ? Problem::cell_at(level, locations[step], false)
+        const Cell<float> cell = Plain ? Problem::cell_at(level, Problem::position_of(level, locations[step]))
                                        : problem_.cell(id_of(sample), level, locations[step]);
         link_corners(sample, query_of(sample), cell, level.width, weights[step]);
       }
@@ -242,9 +244,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   const Level own_level = table.levels[warp_lane()];
   const int own_end = own_level.start + own_level.height * own_level.width;
   for (int begin = __shfl_sync(kWholeWarp, bound, 0), end = 0; begin < range_end; begin = end) {
-    end = min(min(range_end, begin + kMaxPixels), own_level.start > begin ? own_level.start
-                                                  : own_end > begin       ? own_end
-                                                                          : range_end);
+    end = min(min(range_end, begin + kRangePixels), own_level.start > begin ? own_level.start
+                                                    : own_end > begin       ? own_end
+                                                                            : range_end);
     for (int distance = kWarpSize / 2; distance > 0; distance /= 2)
       end = min(end, __shfl_xor_sync(kWholeWarp, end, distance));
     unsigned levels = __ballot_sync(kWholeWarp, own_level.start <= begin && begin < own_end && own_level.points > 0);
@@ -274,11 +276,12 @@ void value_gradient_by_owner(const Problem& problem, const Backward& backward, c
   const Params params{Divisor(owners.ranges),
                       Divisor(problem.heads),
                       static_cast<float>(owners.work_per_range),
+                      static_cast<float>(work_of_a_pixel(problem.discrete)),
                       static_cast<int>(4 * most_level_samples(problem)),
                       group_bits_for(problem.channels, kChannels),
                       call.deterministic()};
   with_single_precision_type(problem.dtype, [&](auto type) {
-    const Grid grid{planes * owners.ranges, kThreads, static_cast<size_t>(owners.shared_bytes)};
+    const Grid grid{planes * owners.ranges, threads(call.gpu().image.arch), static_cast<size_t>(owners.shared_bytes)};
     // It needs nothing of the samples' gradients, whose kernel is then the one before it.
     launch(call, by_owner_kernel<typename decltype(type)::Type>, grid.with_pdl(backward.wants_samples()), problem,
            backward, params);

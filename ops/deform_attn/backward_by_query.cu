@@ -4,7 +4,8 @@
 namespace fatops::detail::deform_attn {
 namespace {
 
-using by_query::kInFlight;
+template <typename T, int N>
+constexpr int kInFlight = by_query::backward_in_flight(FATOPS_ARCH, N * sizeof(T));
 
 template <typename Real>
 struct WarpState {
@@ -21,15 +22,15 @@ struct LaneWork {
   bool owns_channels;
 
   __device__ __forceinline__ void take_samples(WarpState<Real>& state, int entry, int step, int group_lanes) const {
-    Shares<Real> shares[kInFlight];
-    Pack<T, N> corners[kInFlight][4] = {};
+    Shares<Real> shares[kInFlight<T, N>];
+    Pack<T, N> corners[kInFlight<T, N>][4] = {};
 #pragma unroll
-    for (int sample = 0; sample < kInFlight; ++sample) {
+    for (int sample = 0; sample < kInFlight<T, N>; ++sample) {
       shares[sample] = state.located.shares[entry + sample * step];
       load_corners(pixels, state.located.rows[entry + sample * step], shares[sample], corners[sample]);
     }
 #pragma unroll
-    for (int sample = 0; sample < kInFlight; ++sample) {
+    for (int sample = 0; sample < kInFlight<T, N>; ++sample) {
       Real dots[4] = {};
       if (owns_channels) dot_corners(grad, corners[sample], dots);
       const Real dot = sum_four_over_group(dots, group_lanes);
@@ -74,8 +75,8 @@ __global__ void __launch_bounds__(ItemGrid::kMaxThreads, ItemGrid::kBlocksPerSm<
       id.point = min(first_point + lane, problem.points - 1);
       id.level = problem.level_of(id.point);
       const bool real = item.real && first_point + lane < problem.points;
-      const Real weight = problem.weight(id, backward.softmax<Real>(problem, id));
-      Cell<Real> cell = problem.cell<Real>(id, table.levels[id.level]);
+      const Real weight = problem.weight<N == 1>(id, backward.softmax<Real>(problem, id));
+      Cell<Real> cell = problem.cell<Real, N == 1>(id, table.levels[id.level]);
       if (!real) cell.corners = 0;
       state.located.put(first_entry + lane, cell, table.levels[id.level].width, weight);
       state.dots[first_entry + lane] = {};
@@ -90,7 +91,7 @@ __global__ void __launch_bounds__(ItemGrid::kMaxThreads, ItemGrid::kBlocksPerSm<
             {problem, static_cast<const T*>(problem.value), item.image, id.head, channel}, {}, wanted == channel};
         load_widened(grad_row + channel, work.grad);
 #pragma unroll 1
-        for (int sample = 0; sample < count; sample += kInFlight * groups) {
+        for (int sample = 0; sample < count; sample += kInFlight<T, N> * groups) {
           work.take_samples(state, first_entry + sample + (lane >> grid.group_bits), groups, group_lanes);
         }
         pdl_wait();
@@ -105,8 +106,8 @@ __global__ void __launch_bounds__(ItemGrid::kMaxThreads, ItemGrid::kBlocksPerSm<
       __syncwarp();
       if (real) {
         const auto dots = state.dots[first_entry + lane];
-        backward.store_sample(problem, id, table.levels[id.level], cell, weight, backward.softmax<Real>(problem, id),
-                              dots.of);
+        backward.store_sample<N == 1>(problem, id, table.levels[id.level], cell, weight,
+                                      backward.softmax<Real>(problem, id), dots.of);
       }
     }
   }

@@ -64,7 +64,7 @@ __global__ void key_kernel(const FATOPS_GRID_CONSTANT Problem problem, const Pas
   const auto sample = static_cast<int>(global_thread());
   const SampleId id = pass.id_of(problem, sample);
   const Level level = table.levels[id.level];
-  const Cell<Real> cell = problem.cell<Real>(id, level);
+  const Cell<Real> cell = problem.cell<Real, true>(id, level);
   const int plane_start = pass.plane_of(sample) * problem.pixels;
   keys[sample] = cell.corners == 0 ? pass.pixels : plane_start + cell.pixel(first_corner(cell.corners), level.width);
   samples[sample] = sample;
@@ -86,8 +86,8 @@ __global__ void record_kernel(const FATOPS_GRID_CONSTANT Problem problem, const 
   }
   if (index >= pass.samples || keys[index] == static_cast<uint32_t>(pass.pixels)) return;
   const SampleId id = pass.id_of(problem, samples[index]);
-  const Real weight = problem.weight(id, backward.softmax<Real>(problem, id));
-  const Cell<Real> cell = problem.cell<Real>(id, table.levels[id.level]);
+  const Real weight = problem.weight<true>(id, backward.softmax<Real>(problem, id));
+  const Cell<Real> cell = problem.cell<Real, true>(id, table.levels[id.level]);
   const int first = first_corner(cell.corners);
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
@@ -220,7 +220,7 @@ ValueGradientBySort::ValueGradientBySort(const Problem& problem, Call& call)
                                   4 * size_of(accumulator_dtype(problem.dtype)) + int64_t{sizeof(int2)})) {}
 
 void ValueGradientBySort::run(const Problem& problem, const Backward& backward, const Call& call) const {
-  with_lane_width<kBackwardLaneChannels>(problem, [&](auto type, auto width) {
+  with_lane_width<kBackwardLaneChannels, false>(problem, [&](auto type, auto width) {
     using T = typename decltype(type)::Type;
     using Real = Accumulator<T>;
     for (int64_t first = 0; first < problem.batch * problem.heads; first += planes_per_pass_) {

@@ -44,7 +44,8 @@ __global__ void zero_kernel(uint32_t* words, int64_t count) {
 static_assert(by_query::kFirstArchToBeatOwners >= kVectorAtomicsArch);
 
 // By `ValueGradient`.
-constexpr const char* kNames[] = {"samples only", "atomics by query", "atomics by cell", "owner writes", "sorted"};
+constexpr const char* kNames[] = {"samples only",    "one launch",   "atomics by query",
+                                  "atomics by cell", "owner writes", "sorted"};
 
 void list_results(const Problem& problem, bool atomic, Backward& backward) {
   const int64_t samples = problem.items() * problem.points,
@@ -61,11 +62,12 @@ void list_results(const Problem& problem, bool atomic, Backward& backward) {
 }
 
 template <typename Real>
-void run_backward(const Problem& problem, const Gradients& gradients, Call& call) {
+void run_kernels(const Problem& problem, const Gradients& gradients, Call& call) {
   const ValueGradient method = gradients.value == nullptr
                                    ? ValueGradient::none
                                    : choose_value_gradient(problem, call.deterministic(), call.gpu(), call.refusals());
   const bool atomic = method == ValueGradient::by_query || method == ValueGradient::by_cell;
+  const bool at_once = method == ValueGradient::at_once;
   const bool widened = size_of(problem.dtype) != sizeof(Real);
   const int64_t value_count = problem.batch * problem.pixels * problem.pixel_pitch();
   Backward backward{gradients, nullptr, gradients.value, {}};
@@ -74,17 +76,27 @@ void run_backward(const Problem& problem, const Gradients& gradients, Call& call
     const bool has_room = widened && atomic && problem.items() * int64_t{sizeof(Softmax<Real>)} <= 2 * value_count;
     backward.softmaxes = has_room ? gradients.value : call.scratch<Softmax<Real>>(problem.items());
   }
-  if (widened && (atomic || method == ValueGradient::by_owner)) backward.sums = call.scratch<Real>(value_count);
+  if (widened && (atomic || at_once || method == ValueGradient::by_owner))
+    backward.sums = call.scratch<Real>(value_count);
   std::optional<ValueGradientBySort> sorted;
   if (method == ValueGradient::by_sort) sorted.emplace(problem, call);
-  const bool has_head_dim_32 = !atomic && gradients.wants_samples() && takes_head_dim_32(problem, call.refusals());
+  auto sample_gradients = backward_by_query;
+  if (!atomic && !at_once && gradients.wants_samples()) {
+    if (problem.window) {
+      if (takes_window_by_cell(problem, call.refusals())) sample_gradients = backward_by_cell;
+    } else if (takes_head_dim_32(problem, call.refusals())) {
+      sample_gradients = sample_gradients_head_dim_32;
+    }
+  }
   if (!call.start(kNames[static_cast<int>(method)])) return;
   list_results(problem, atomic, backward);
 
   if (problem.references) {
     launch(call, softmax_kernel<Real>, grid_for(problem.items() * kSoftmaxLanes, kThreads), problem, backward);
   }
-  if (atomic) {
+  if (at_once) {
+    backward_at_once(problem, backward, call);
+  } else if (atomic) {
     if (method == ValueGradient::by_cell) {
       fill_bytes(call, backward.sums, 0, value_count * sizeof(Real));
       backward_by_cell(problem, backward, call);
@@ -100,7 +112,6 @@ void run_backward(const Problem& problem, const Gradients& gradients, Call& call
   } else {
     Backward samples_only = backward;
     samples_only.sums = nullptr;
-    const auto sample_gradients = has_head_dim_32 ? sample_gradients_head_dim_32 : backward_by_query;
     if (gradients.wants_samples()) sample_gradients(problem, samples_only, call);
     if (method == ValueGradient::by_owner) value_gradient_by_owner(problem, backward, call);
     if (sorted) sorted->run(problem, backward, call);
@@ -115,7 +126,7 @@ void run_backward(const Problem& problem, const Gradients& gradients, Call& call
 
 void backward_cuda(const Problem& problem, const Gradients& gradients, Call& call) {
   with_accumulator_type(problem.dtype,
-                        [&](auto type) { run_backward<typename decltype(type)::Type>(problem, gradients, call); });
+                        [&](auto type) { run_kernels<typename decltype(type)::Type>(problem, gradients, call); });
 }
 
 }  // namespace fatops::detail::deform_attn

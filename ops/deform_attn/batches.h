@@ -14,7 +14,7 @@ constexpr int kBatch = 16;
 template <typename T>
 FATOPS_INLINE void prefetch_pixel(const T* pixel, int channels) {
   __builtin_prefetch(pixel, 0, 2);
-  __builtin_prefetch(pixel + channels - 1, 0, 2);
+  __builtin_prefetch(pixel + greater(channels - 1, 0), 0, 2);
 }
 
 // One head's pixels.
@@ -139,7 +139,7 @@ class Locator {
   void find_weights(Batch<T>& batch) const {
     for (int index = 0; index < batch.count; index += kLanes<Real>) {
       Vector<Real> weights =
-          load_weights(problem_.sample(batch.first) + index, batch.count - index, batch.softmax.peak);
+          load_weights(problem_.weight_index<true>(batch.first) + index, batch.count - index, batch.softmax.peak);
       if (problem_.references) weights = VectorMath::exp(weights - batch.softmax.peak) * batch.softmax.inverse_sum;
       store(batch.weights + index, weights);
     }
@@ -167,28 +167,41 @@ class Locator {
     }
   }
 
+  // Turns a window's offsets into positions.
+  template <typename T>
+  void add_taps(const Batch<T>& batch, Real* u, Real* v) const {
+    SampleId id = batch.first;
+    for (int index = 0; index < batch.count; ++index, ++id.point) {
+      const Pair<Real> position = problem_.window_position<Real>(id, {u[index], v[index]});
+      u[index] = position.x;
+      v[index] = position.y;
+    }
+  }
+
   // Problem::cell, with the same roundings.
   template <typename T>
   void find_cells(Batch<T>& batch) const {
     alignas(64) Real u[kBatch] = {};
     alignas(64) Real v[kBatch] = {};
     with_float_type(problem_.locations.dtype, [&](auto type) {
-      const auto* pairs =
-          static_cast<const typename decltype(type)::Type*>(problem_.locations.data) + 2 * problem_.sample(batch.first);
+      const auto* pairs = static_cast<const typename decltype(type)::Type*>(problem_.locations.data) +
+                          problem_.location_index<true>(batch.first);
       for (ptrdiff_t index = 0; index < batch.count; ++index) {
         u[index] = static_cast<Real>(widen(pairs[2 * index]));
         v[index] = static_cast<Real>(widen(pairs[2 * index + 1]));
       }
     });
     if (problem_.references) add_references(batch, u, v);
+    if (problem_.window) add_taps(batch, u, v);
 
     for (int index = 0; index < batch.count; index += kLanes<Real>) {
       const Index* table = tables_ + batch.first.point + index;
       const auto width = load_bytes<Indices>(table);
       const auto height = load_bytes<Indices>(table + padded_);
       const Vector<Real> x = load(u + index) * to_real(width), y = load(v + index) * to_real(height);
-      const Cells cells = problem_.discrete ? nearest_pixels(x + Real{0.5}, y + Real{0.5}, width, height)
-                                            : cells_at(x - Real{0.5}, y - Real{0.5}, width, height);
+      const Cells cells = problem_.window     ? cells_at(load(u + index), load(v + index), width, height)
+                          : problem_.discrete ? nearest_pixels(x + Real{0.5}, y + Real{0.5}, width, height)
+                                              : cells_at(x - Real{0.5}, y - Real{0.5}, width, height);
       const Indices top_left = load_bytes<Indices>(table + 2 * padded_) + cells.row * width + cells.column;
       store(batch.a + index, cells.a);
       store(batch.b + index, cells.b);

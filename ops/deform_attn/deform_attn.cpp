@@ -11,12 +11,6 @@ namespace {
 using namespace detail;
 using namespace detail::deform_attn;
 
-// Kernels count pixels, queries, points and a pixel's bytes in 32 bits. Products of these are 64-bit.
-constexpr int64_t kMaxPixels = int64_t{1} << 30;
-constexpr int64_t kMaxQueries = int64_t{1} << 27;
-constexpr int64_t kMaxPointsPerHead = int64_t{1} << 24;
-constexpr int64_t kMaxPixelChannels = int64_t{1} << 27;
-
 void check_table(const char* name, const View& table, std::initializer_list<int64_t> shape, Device device) {
   Operand::optional(name, table).integer().shape(shape).on(table.device.is_cuda() ? device : Device::cpu());
 }
@@ -146,12 +140,6 @@ Operand check_like_output(const char* name, const View& view, const Problem& pro
   return Operand(name, view).floating().shape({problem.batch, problem.queries, problem.pixel_pitch()}).on(device);
 }
 
-void check_gradient(const char* name, const View& gradient, const View& operand) {
-  if (!gradient.present()) return;
-  if (!operand.present()) reject(name, " must be absent when its operand is, got shape ", shape_text(gradient));
-  Operand(name, gradient).floating().shape_of(operand).on(operand.device).writable();
-}
-
 bool has_elements(const DeformAttnGradients& gradients) {
   return gradients.value.count() > 0 || gradients.locations.count() > 0 || gradients.weights.count() > 0 ||
          gradients.reference_points.count() > 0;
@@ -166,6 +154,26 @@ void bind_inputs(const DeformAttnInputs& inputs, Call& call, Problem& problem) {
 
 }  // namespace
 
+namespace detail::deform_attn {
+
+void check_gradient(const char* name, const View& gradient, const View& operand) {
+  if (!gradient.present()) return;
+  if (!operand.present()) reject(name, " must be absent when its operand is, got shape ", shape_text(gradient));
+  Operand(name, gradient).floating().shape_of(operand).on(operand.device).writable();
+}
+
+Status run_forward(const Problem& problem, void* output, Call& call) {
+  return call.run([&](auto isa) { forward_cpu<isa>(problem, output, call); },
+                  [&] { forward_cuda(problem, output, call); });
+}
+
+Status run_backward(const Problem& problem, const Gradients& gradients, Call& call) {
+  return call.run([&](auto isa) { backward_cpu<isa>(problem, gradients, call); },
+                  [&] { backward_cuda(problem, gradients, call); });
+}
+
+}  // namespace detail::deform_attn
+
 Status ms_deformable_im2col(const DeformAttnInputs& inputs, const View& output, const Context& context) {
   return guarded(__func__, [&, function = __func__] {
     Problem problem = check_inputs(inputs);
@@ -174,9 +182,7 @@ Status ms_deformable_im2col(const DeformAttnInputs& inputs, const View& output, 
 
     Call call(function, Operator::deform_attn, inputs.locations, context);
     bind_inputs(inputs, call, problem);
-    void* result = call.output(output).data;
-    return call.run([&](auto isa) { forward_cpu<isa>(problem, result, call); },
-                    [&] { forward_cuda(problem, result, call); });
+    return run_forward(problem, call.output(output).data, call);
   });
 }
 
@@ -205,8 +211,7 @@ Status ms_deformable_col2im(const DeformAttnInputs& inputs, const View& output, 
     if (bound.references) {
       bound.raw_locations = call.scratch_bytes(inputs.locations.count(), size_of(accumulator_dtype(problem.dtype)));
     }
-    return call.run([&](auto isa) { backward_cpu<isa>(problem, bound, call); },
-                    [&] { backward_cuda(problem, bound, call); });
+    return run_backward(problem, bound, call);
   });
 }
 

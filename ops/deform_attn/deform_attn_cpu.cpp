@@ -132,8 +132,8 @@ void differentiate_samples(const Problem& problem, const Gradients& gradients, c
     for (int corner = 0; sums.data != nullptr && corner < 4; ++corner) {
       prefetch_pixel(sums.data + batch.pixel(corner, index) * sums.pitch, problem.channels);
     }
-    gradients.store_sample(problem, id, problem.levels[id.level], batch.cell(index), batch.weights[index], softmax,
-                           dots[index]);
+    gradients.store_sample<true>(problem, id, problem.levels[id.level], batch.cell(index), batch.weights[index],
+                                 softmax, dots[index]);
   }
 }
 

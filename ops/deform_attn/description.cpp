@@ -1,5 +1,7 @@
 #include "core/description.h"
 
+#include "deform_attn/window.h"
+#include "fatops/dcn.h"
 #include "fatops/deform_attn.h"
 
 namespace fatops::detail {
@@ -51,6 +53,53 @@ struct Form {
   }
 };
 
+// DCNv4 packs its offsets and its mask into one array.
+template <bool Packed, bool Backward>
+struct DcnForm {
+  static DcnOperands operands_of(const View* arrays) { return {arrays[0], arrays[1], Packed ? View{} : arrays[2]}; }
+
+  static DcnParams params_of(const Arguments& call) {
+    const auto& [kernel_size, stride, padding, dilation, groups, offset_scale, remove_center] = call.attributes<7>();
+    return {{kernel_size.as(0), stride.as(0), padding.as(0), dilation.as(0)},
+            {kernel_size.as(1), stride.as(1), padding.as(1), dilation.as(1)},
+            groups.as(),
+            offset_scale.as<double>(),
+            remove_center.as<bool>()};
+  }
+
+  static void infer(Arguments& call) {
+    if constexpr (Backward) {
+      std::transform(call.input_views + 1, call.input_views + (Packed ? 3 : 4), call.output_views, result_like);
+    } else {
+      const View& input = call.input_views[0];
+      Operand("input", input).rank(4, "[N, H, W, G * D]");
+      // The offsets say how large the output is, so that a wrong padding cannot ask for memory before it is refused.
+      const View& offset = call.input_views[1];
+      Operand(Packed ? "offset_mask" : "offset", offset).rank(4, Packed ? "[N, Ho, Wo, P]" : "[N, Ho, Wo, G * K * 2]");
+      call.output_views[0] = result(input, {input.sizes[0], offset.sizes[1], offset.sizes[2], input.sizes[3]});
+    }
+  }
+
+  static Status run(Arguments& call, const Context& context) {
+    const View* arrays = call.input_views;
+    if constexpr (!Backward) return dcn(operands_of(arrays), params_of(call), call.output_views[0], context);
+    return dcn_backward(operands_of(arrays + 1), params_of(call), arrays[0], operands_of(call.output_views), context);
+  }
+
+  static Description describe(const char* name, std::vector<fatops_operand> inputs,
+                              std::vector<fatops_operand> outputs) {
+    using deform_attn::kMaxKernelSize, deform_attn::kMaxWindowStep;
+    return {name,
+            std::move(inputs),
+            {integers("kernel_size", 2, 3, 1, kMaxKernelSize), integers("stride", 2, 1, 1, kMaxWindowStep),
+             integers("padding", 2, 1, 0, kMaxWindowStep), integers("dilation", 2, 1, 1, kMaxWindowStep),
+             integer("groups", 1, 1, INT32_MAX), real("offset_scale", 1), boolean("remove_center")},
+            std::move(outputs),
+            infer,
+            run};
+  }
+};
+
 }  // namespace
 
 Family describe_deform_attn() {
@@ -62,6 +111,8 @@ Family describe_deform_attn() {
   const fatops_operand value = floats("value"), locations = floats("locations"), weights = floats("weights"),
                        offsets = floats("offsets"), logits = floats("logits"), references = floats("reference_points"),
                        output = floats("output"), grad_output = floats("grad_output");
+  const fatops_operand input = floats("input"), offset = floats("offset"), mask = floats("mask"),
+                       offset_mask = floats("offset_mask");
   const auto gradient = [](const char* name) { return optional(floats(name)); };
   return {
       Operator::deform_attn,
@@ -89,7 +140,13 @@ Family describe_deform_attn() {
         fused_attributes,
         {gradient("grad_value"), gradient("grad_offsets"), gradient("grad_logits"), gradient("grad_reference_points")},
         Form<true, true>::infer,
-        Form<true, true>::run}}};
+        Form<true, true>::run},
+       DcnForm<false, false>::describe("dcnv3", {input, offset, mask}, {output}),
+       DcnForm<false, true>::describe("dcnv3_backward", {grad_output, input, offset, mask},
+                                      {gradient("grad_input"), gradient("grad_offset"), gradient("grad_mask")}),
+       DcnForm<true, false>::describe("dcnv4", {input, offset_mask}, {output}),
+       DcnForm<true, true>::describe("dcnv4_backward", {grad_output, input, offset_mask},
+                                     {gradient("grad_input"), gradient("grad_offset_mask")})}};
 }
 
 }  // namespace fatops::detail

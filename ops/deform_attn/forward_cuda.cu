@@ -10,21 +10,22 @@ template const void* marker_kernel<Operator::deform_attn>();
 namespace deform_attn {
 namespace {
 
-using by_query::kInFlight;
+template <int N>
+constexpr int kInFlight = by_query::forward_in_flight(FATOPS_ARCH, N);
 
 template <typename T, int N>
 __device__ __forceinline__ void add_samples(const LocatedSamples<Accumulator<T>>& located, int entry, int step,
-                                            const Pixels<const T>& pixels, Pack<T, N> (&corners)[kInFlight][4],
+                                            const Pixels<const T>& pixels, Pack<T, N> (&corners)[kInFlight<N>][4],
                                             Accumulator<T> (&accumulators)[N]) {
   using Real = Accumulator<T>;
-  Shares<Real> shares[kInFlight];
+  Shares<Real> shares[kInFlight<N>];
 #pragma unroll
-  for (int sample = 0; sample < kInFlight; ++sample) {
+  for (int sample = 0; sample < kInFlight<N>; ++sample) {
     shares[sample] = located.shares[entry + sample * step];
     load_corners(pixels, located.rows[entry + sample * step], shares[sample], corners[sample]);
   }
 #pragma unroll
-  for (int sample = 0; sample < kInFlight; ++sample) {
+  for (int sample = 0; sample < kInFlight<N>; ++sample) {
     add_corners(shares[sample].of, corners[sample], accumulators,
                 [&](int corner) { return shares[sample].has(corner); });
   }
@@ -62,16 +63,16 @@ __global__ void __launch_bounds__(ItemGrid::kMaxThreads, ItemGrid::kBlocksPerSm<
         id.point = min(first_point + lane, problem.points - 1);
         id.level = problem.level_of(id.point);
         const Level level = table.levels[id.level];
-        const Real weight = problem.weight(id, softmax);
-        Cell<Real> cell = problem.cell<Real>(id, level);
+        const Real weight = problem.weight<N == 1>(id, softmax);
+        Cell<Real> cell = problem.cell<Real, N == 1>(id, level);
         if (first_point + lane >= problem.points) cell.corners = 0;
         __syncwarp();
         located.put(first_entry + lane, cell, level.width, weight);
         __syncwarp();
         const int count = min(item_lanes, problem.points - first_point);
-        Pack<T, N> corners[kInFlight][4] = {};
+        Pack<T, N> corners[kInFlight<N>][4] = {};
 #pragma unroll 1
-        for (int sample = lane >> grid.group_bits; sample < count; sample += kInFlight * groups) {
+        for (int sample = lane >> grid.group_bits; sample < count; sample += kInFlight<N> * groups) {
           add_samples(located, first_entry + sample, groups, pixels, corners, accumulators);
         }
       }
@@ -86,7 +87,15 @@ __global__ void __launch_bounds__(ItemGrid::kMaxThreads, ItemGrid::kBlocksPerSm<
 }  // namespace
 
 void forward_cuda(const Problem& problem, void* output, Call& call) {
-  if (takes_head_dim_32(problem, call.refusals())) {
+  if (problem.window) {
+    if (takes_window(problem, call.refusals())) {
+      if (call.start("window, 16 channels")) forward_window(problem, output, call);
+      return;
+    }
+  } else if (takes_many_queries(problem, call.gpu(), call.refusals())) {
+    if (call.start("gather, many queries")) forward_many_queries(problem, output, call);
+    return;
+  } else if (takes_head_dim_32(problem, call.refusals())) {
     if (call.start("gather, 32 channels")) forward_head_dim_32(problem, output, call);
     return;
   }

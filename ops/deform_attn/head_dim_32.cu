@@ -154,7 +154,7 @@ class Walker {
       const uint32_t index = index_of(item) * problem_.points + sample.id.point;
       const float2 location = __ldg(static_cast<const float2*>(problem_.locations.data) + index);
       sample.weight = __ldg(static_cast<const float*>(problem_.weights.data) + index);
-      sample.cell = Problem::cell_at<float>(level, {location.x, location.y}, false);
+      sample.cell = Problem::cell_at(level, Problem::position_of<float>(level, {location.x, location.y}));
     } else {
       sample.weight = problem_.weight(sample.id, softmax);
       sample.cell = problem_.cell<float>(sample.id, level);

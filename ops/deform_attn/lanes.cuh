@@ -202,13 +202,15 @@ __device__ __forceinline__ void load_corners(const Pixels<const T>& pixels, int2
 
 // Calls `body(Tag<T>{}, channels per lane as a constant)`: up to `MostChannels`, or one where that does not divide
 // the head. fp64 is for checking gradients and always takes the second form.
-template <int MostChannels, typename Body>
+// Only that form can locate a window's samples, which matters unless the kernel is given them.
+template <int MostChannels, bool Locates = true, typename Body>
 void with_lane_width(const Problem& problem, Body&& body) {
   with_float_type(problem.dtype, [&](auto type) {
     using T = typename decltype(type)::Type;
     constexpr int kWide = lesser(MostChannels, kPerVector<T>);
     if constexpr (!std::is_same_v<T, double>) {
-      if (problem.channels % kWide == 0) return body(type, std::integral_constant<int, kWide>{});
+      if (problem.channels % kWide == 0 && !(Locates && problem.window))
+        return body(type, std::integral_constant<int, kWide>{});
     }
     body(type, std::integral_constant<int, 1>{});
   });

@@ -12,8 +12,19 @@ constexpr int kBackwardLaneChannels = 4;
 // Whether the kernels for a head dimension of 32 gather the samples. FATOPS_SKIP_VARIANTS calls them `usual_heads`.
 bool takes_head_dim_32(const Problem& problem, Refusals& refusals);
 
+// Whether the forward pass takes the kernel for many queries and heads of 32 channels.
+constexpr int kManyQueriesPixelBits = 20;
+bool takes_many_queries(const Problem& problem, const Gpu& gpu, Refusals& refusals);
+
+// Whether a window's forward pass takes the kernel for groups of 16 channels.
+constexpr int kSliceChannels = 16;
+bool takes_window(const Problem& problem, Refusals& refusals);
+
+// Whether the kernel that goes by cell finds a window's sample gradients where it does not sum `value`'s.
+bool takes_window_by_cell(const Problem& problem, Refusals& refusals);
+
 // How the backward pass sums the gradient of `value`. backward.cuh describes each.
-enum class ValueGradient : int { none, by_query, by_cell, by_owner, by_sort };
+enum class ValueGradient : int { none, at_once, by_query, by_cell, by_owner, by_sort };
 
 ValueGradient choose_value_gradient(const Problem& problem, bool deterministic, const Gpu& gpu, Refusals& refusals);
 

@@ -5,9 +5,16 @@
 #include <cmath>
 
 #include "core/call.h"
+#include "deform_attn/window.h"
 #include "fatops/deform_attn.h"
 
 namespace fatops::detail::deform_attn {
+
+// Kernels count pixels, queries, points and a pixel's bytes in 32 bits. Products of these are 64-bit.
+constexpr int64_t kMaxPixels = int64_t{1} << 30;
+constexpr int64_t kMaxQueries = int64_t{1} << 27;
+constexpr int64_t kMaxPointsPerHead = int64_t{1} << 24;
+constexpr int64_t kMaxPixelChannels = int64_t{1} << 27;
 
 // A level that cannot be sampled has height and width 0.
 struct alignas(16) Level {
@@ -92,6 +99,8 @@ struct Problem {
   int reference_size;
   double box_scale;
 
+  Window window;  // Present for DCNv3 and DCNv4, whose queries over the whole batch fit 31 bits.
+
   // A table that is present here replaces its fields of `levels`.
   DeviceTable device_shapes;
   DeviceTable device_starts;
@@ -104,11 +113,20 @@ struct Problem {
   static constexpr int kLevelShift = 20;
 
   FATOPS_INLINE bool has_plain_samples() const {
-    return !references && !discrete && locations.dtype == DType::f32 && weights.dtype == DType::f32;
+    return !references && !discrete && !window && locations.dtype == DType::f32 && weights.dtype == DType::f32;
   }
   FATOPS_INLINE int pixel_pitch() const { return heads * channels; }
   FATOPS_INLINE int64_t item(const SampleId& id) const { return id.query * heads + id.head; }
   FATOPS_INLINE int64_t sample(const SampleId& id) const { return item(id) * points + id.point; }
+  // Methods serve windows only if `Windows` is set: as a mere branch, windows cost attention's kernels up to 13%.
+  template <bool Windows>
+  FATOPS_INLINE int64_t location_index(const SampleId& id) const {
+    return Windows && window ? window.offsets.first(id.query, id.head) + 2 * int64_t{id.point} : 2 * sample(id);
+  }
+  template <bool Windows>
+  FATOPS_INLINE int64_t weight_index(const SampleId& id) const {
+    return Windows && window ? window.weights.first(id.query, id.head) + id.point : sample(id);
+  }
   FATOPS_INLINE int64_t items() const { return batch * queries * heads; }
   // The offset in `value` of one head's channels at pixel 0.
   FATOPS_INLINE int64_t plane(int64_t image, int head) const { return (image * pixels * heads + head) * channels; }
@@ -125,9 +143,24 @@ struct Problem {
     return (id.query * reference_levels + (reference_levels > 1 ? id.level : 0)) * reference_size;
   }
 
-  template <typename Real>
+  template <typename Real, bool Windows = false>
   FATOPS_INLINE Pair<Real> stored_location(const SampleId& id) const {
-    return load_pair<Real>(locations, 2 * sample(id));
+    const int64_t index = location_index<Windows>(id);
+    // A packed window's pairs are not aligned.
+    return Windows && window ? Pair<Real>{locations.load<Real>(index), locations.load<Real>(index + 1)}
+                             : load_pair<Real>(locations, index);
+  }
+
+  // In pixels.
+  template <typename Real>
+  FATOPS_INLINE Pair<Real> window_position(const SampleId& id, Pair<Real> offset) const {
+    const auto query = static_cast<unsigned>(id.query), tap = static_cast<unsigned>(window.tap_of(id.point));
+    const unsigned row = query / window.columns.outputs, tap_column = tap / window.rows.kernel_size;
+    const auto scale = static_cast<Real>(window.scale);
+    return {window.columns.position(static_cast<int>(query - row * window.columns.outputs),
+                                    static_cast<int>(tap_column), offset.x, scale),
+            window.rows.position(static_cast<int>(row % window.rows.outputs),
+                                 static_cast<int>(tap - tap_column * window.rows.kernel_size), offset.y, scale)};
   }
 
   // In the fused form, d location / d offset.
@@ -139,7 +172,7 @@ struct Problem {
     return {size.x * scale, size.y * scale};
   }
 
-  template <typename Real>
+  template <typename Real, bool Windows = false>
   FATOPS_INLINE Cell<Real> cell(const SampleId& id, const Level& level, Pair<Real> stored) const {
     if (references) {
       const Pair<Real> centre = load_pair<Real>(references, reference_index(id));
@@ -151,17 +184,23 @@ struct Problem {
         stored = {centre.x + unfused_product(stored.x, scale.x), centre.y + unfused_product(stored.y, scale.y)};
       }
     }
-    return cell_at(level, stored, discrete);
+    return cell_at(level, Windows && window ? window_position(id, stored) : position_of(level, stored, discrete),
+                   discrete);
+  }
+
+  // In pixels.
+  template <typename Real>
+  static FATOPS_INLINE Pair<Real> position_of(const Level& level, Pair<Real> location, bool discrete = false) {
+    const Real half = discrete ? Real{-0.5} : Real{0.5};
+    return {unfused_product(location.x, static_cast<Real>(level.width)) - half,
+            unfused_product(location.y, static_cast<Real>(level.height)) - half};
   }
 
   template <typename Real>
-  static FATOPS_INLINE Cell<Real> cell_at(const Level& level, Pair<Real> location, bool discrete) {
+  static FATOPS_INLINE Cell<Real> cell_at(const Level& level, Pair<Real> position, bool discrete = false) {
     const auto width = static_cast<Real>(level.width);
     const auto height = static_cast<Real>(level.height);
-    const Real half = discrete ? Real{-0.5} : Real{0.5};
-    const Real x = unfused_product(location.x, width) - half;
-    const Real y = unfused_product(location.y, height) - half;
-
+    const auto [x, y] = position;
     Cell<Real> cell;
     if (level.width == 0) return cell;
     if (discrete) {
@@ -180,9 +219,9 @@ struct Problem {
     return cell;
   }
 
-  template <typename Real>
+  template <typename Real, bool Windows = false>
   FATOPS_INLINE Cell<Real> cell(const SampleId& id, const Level& level) const {
-    return cell(id, level, stored_location<Real>(id));
+    return cell<Real, Windows>(id, level, stored_location<Real, Windows>(id));
   }
 
   template <typename Real>
@@ -190,9 +229,9 @@ struct Problem {
     return references ? exponential(stored - softmax.peak) * softmax.inverse_sum : stored;
   }
 
-  template <typename Real>
+  template <bool Windows = false, typename Real>
   FATOPS_INLINE Real weight(const SampleId& id, const Softmax<Real>& softmax) const {
-    return weight(weights.load<Real>(sample(id)), softmax);
+    return weight(weights.load<Real>(weight_index<Windows>(id)), softmax);
   }
 
   static FATOPS_INLINE float exponential(float x) { return ::expf(x); }
@@ -233,13 +272,14 @@ struct Gradients {
   FATOPS_INLINE bool wants_samples() const { return locations || weights || references; }
 
   // `products` holds dot(grad_output, pixel) for each corner of the sample, and anything for those off the map.
-  template <typename Real>
+  template <bool Windows = false, typename Real>
   FATOPS_INLINE void store_sample(const Problem& problem, const SampleId& id, const Level& level,
                                   const Cell<Real>& cell, Real weight, const Softmax<Real>& softmax,
                                   const Real (&products)[4]) const {
     const Real dots[] = {cell.has(0) ? products[0] : 0, cell.has(1) ? products[1] : 0, cell.has(2) ? products[2] : 0,
                          cell.has(3) ? products[3] : 0};
-    const int64_t sample = problem.sample(id);
+    const bool is_window = Windows && problem.window;
+    const int64_t sample = problem.weight_index<Windows>(id);
     const Real top = (1 - cell.a) * dots[0] + cell.a * dots[1];
     const Real bottom = (1 - cell.a) * dots[2] + cell.a * dots[3];
     const Real of_weight = cell.corners != 0 ? (1 - cell.b) * top + cell.b * bottom : 0;
@@ -249,8 +289,9 @@ struct Gradients {
     Pair<Real> stored{0, 0};
     if (cell.corners != 0 && !problem.discrete) {
       const Real slope = (1 - cell.b) * (dots[1] - dots[0]) + cell.b * (dots[3] - dots[2]);
-      raw = {weight * static_cast<Real>(level.width) * slope,
-             weight * static_cast<Real>(level.height) * (bottom - top)};
+      Pair<Real> pixels{static_cast<Real>(level.width), static_cast<Real>(level.height)};  // For each unit.
+      if (is_window) pixels.x = pixels.y = static_cast<Real>(problem.window.scale);
+      raw = {weight * pixels.x * slope, weight * pixels.y * (bottom - top)};
       stored = raw;
       if (problem.references) {
         const Pair<Real> scale = problem.offset_scale<Real>(id, level);
@@ -260,13 +301,18 @@ struct Gradients {
     if (references) static_cast<Pair<Real>*>(raw_locations)[sample] = raw;
     if (!locations) return;
 #ifdef __CUDA_ARCH__
-    if (locations.dtype == DType::f32) {
+    if (locations.dtype == DType::f32 && !is_window) {
       static_cast<float2*>(locations.data)[sample] = make_float2(stored.x, stored.y);
       return;
     }
 #endif
-    locations.store(2 * sample, stored.x);
-    locations.store(2 * sample + 1, stored.y);
+    const int64_t index = problem.location_index<Windows>(id);
+    locations.store(index, stored.x);
+    locations.store(index + 1, stored.y);
+    const bool is_last = is_window && id.point + 1 == problem.points && id.head + 1 == problem.heads;
+    const int padding = is_last ? problem.window.padding : 0;
+    FATOPS_KEEP_LOOP
+    for (int after = 1; after <= padding; ++after) weights.store(sample + after, Real{0});
   }
 
   // Writes element `index` of `references`, once `raw_locations` is complete.
@@ -300,5 +346,10 @@ void backward_cpu(const Problem& problem, const Gradients& gradients, Call& call
 
 void forward_cuda(const Problem& problem, void* output, Call& call);
 void backward_cuda(const Problem& problem, const Gradients& gradients, Call& call);
+
+// For the fronts. The first two end the call.
+Status run_forward(const Problem& problem, void* output, Call& call);
+Status run_backward(const Problem& problem, const Gradients& gradients, Call& call);
+void check_gradient(const char* name, const View& gradient, const View& operand);
 
 }  // namespace fatops::detail::deform_attn

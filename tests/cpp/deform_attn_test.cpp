@@ -119,6 +119,10 @@ struct Example {
   }
 };
 
+std::vector<std::string> general_kernels() {
+  return {"at_once", "at_once,by_owner", "at_once,by_owner,by_cell,usual_heads"};
+}
+
 class DeformAttn : public TargetTest {
  protected:
   // Keeps an operand alive until the end of the test.
@@ -151,7 +155,7 @@ class DeformAttn : public TargetTest {
     for (const bool deterministic : {false, true}) {
       SCOPED_TRACE(deterministic ? "deterministic" : "not deterministic");
       run.context.deterministic = deterministic;
-      for_each_variant({"by_owner", "by_owner,by_cell,usual_heads"}, body);
+      for_each_variant(general_kernels(), body);
     }
   }
 
@@ -197,6 +201,20 @@ TEST_P(DeformAttn, MatchesWithFp32SamplesForAnyNumberOfQueriesAndPoints) {
     SCOPED_TRACE(testing::PrintToString(std::pair{queries, points}));
     const Example example(3, queries, 2, 32, {points, points, points});
     expect_matches(example, inputs_of(example, DType::f32));
+  }
+}
+
+// These fill the smallest emulated GPU. The last has a level of one row, which the kernel for many queries redoes.
+TEST_P(DeformAttn, MatchesForAnEncoder) {
+  for (const Levels& levels : {Levels{{5, 3}, {19, 13}, {10, 7}}, Levels{{18, 18}, {1, 5}}}) {
+    const bool has_three = levels.size() == 3;
+    Example example(1, has_three ? 332 : 329, 8, 32, has_three ? Sizes{4, 4, 4} : Sizes{12, 12}, levels);
+    for (Tensor* operand : {&example.value, &example.weights, &example.locations}) put_non_finite(*operand, 1);
+    example.value[0] = NAN;
+    example.solve();
+    const Operand result = output(example.output.sizes);
+    run(ms_deformable_im2col, inputs_of(example, DType::f32), result);
+    EXPECT_TRUE(is_close(result, example.output));
   }
 }
 
@@ -364,7 +382,7 @@ TEST_P(DeformAttn, FusedFormMatchesForPointsAndBoxes) {
 }
 
 TEST_P(DeformAttn, MatchesOnRandomProblems) {
-  for_each_trial({"by_owner", "by_owner,by_cell,usual_heads"}, [&](Draw& draw) {
+  for_each_trial(general_kernels(), [&](Draw& draw) {
     Levels levels(draw.between(1, 5));
     for (auto& level : levels) level = {draw.size(20), draw.size(20)};
     Sizes points(levels.size(), draw.size(6));

@@ -53,6 +53,34 @@ TEST(DeformAttnPlan, TheSmallestCallsUseVectorAtomicsWhereThereAreAny) {
   EXPECT_EQ(choice_of(choose_value_gradient, rt_detr, false, cards::a100()), choice(ValueGradient::by_owner));
 }
 
+TEST(DeformAttnPlan, ACallThatTheHostBoundsIsOneLaunch) {
+  const Problem tiny = problem_of(1, 80, 100, 2);
+  EXPECT_EQ(choice_of(choose_value_gradient, tiny, false, cards::h100()), choice(ValueGradient::at_once));
+  EXPECT_EQ(choice_of(choose_value_gradient, tiny, true, cards::h100()),
+            choice(ValueGradient::by_owner, "; not at_once: it is not deterministic"));
+}
+
+TEST(DeformAttnPlan, OnlyManyQueriesTakeTheirKernel) {
+  Problem problem = encoder();
+  EXPECT_EQ(choice_of(takes_many_queries, problem, cards::h100()), choice(true));
+  EXPECT_EQ(choice_of(takes_many_queries, decoder(), cards::h100()), choice(false));
+  problem.levels[1].points = 3;
+  EXPECT_EQ(choice_of(takes_many_queries, problem, cards::h100()),
+            choice(false, "; not many_queries: it needs a multiple of 4 points on each level"));
+}
+
+TEST(DeformAttnPlan, AWindowNeedsOneDtypeForItsFastKernels) {
+  Problem problem = problem_of(64, 49, 49, 1);
+  problem.window.rows.kernel_size = 2;
+  problem.levels[0] = {7, 7, 0, 4};
+  EXPECT_EQ(choice_of(takes_window, problem), choice(true));
+  EXPECT_EQ(choice_of(choose_value_gradient, problem, false, cards::h100()), choice(ValueGradient::by_cell));
+  problem.dtype = DType::f16;
+  EXPECT_EQ(choice_of(takes_window, problem), choice(false, "; not window: it needs operands of one dtype"));
+  EXPECT_EQ(choice_of(choose_value_gradient, problem, false, cards::h100()),
+            choice(ValueGradient::by_query, "; not by_cell: it needs operands of one dtype"));
+}
+
 TEST(DeformAttnPlan, OwnersFillOneWave) { EXPECT_EQ(plan_owners(decoder(), false, cards::h100()).ranges, 132 / 16); }
 
 }  // namespace

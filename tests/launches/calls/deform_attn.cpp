@@ -7,7 +7,7 @@ namespace {
 void call_deform_attn(Trial& trial) {
   Draw& draw = trial.draw;
   const int64_t batch = trial.size(6), queries = trial.size(17), heads = trial.size(4), levels = draw.between(1, 5);
-  const int64_t channels = draw.one_in(2) ? 32 : trial.size(9), points = trial.size(4);
+  const int64_t channels = draw.one_in(2) ? 32 : trial.size(9), points = draw.one_in(3) ? 4 : trial.size(4);
   Sizes shapes;
   int64_t pixels = 0;
   for (int64_t level = 0; level < levels; ++level) {

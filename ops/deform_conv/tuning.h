@@ -1,0 +1,54 @@
+// The tuned values of deformable convolution's GPU kernels.
+//
+// They were measured on an H100 (sm_90a), and every other image inherits them unmeasured. Times are microseconds for
+// the cases of `fatops bench`, in fp16 unless they say otherwise, and in the pass that the value serves.
+#pragma once
+
+#include "core/numeric.h"
+
+namespace fatops::detail::deformable::tuning {
+
+// A tile's pixels run down a strip of the image this wide. With 16, 64 and 128, bevformer_stage4 takes 118, 113 and
+// 112, and centernet_128 takes 14.9, 14.7 and 15.5.
+constexpr int kStripWidth = 64;
+// More stages leave less of the L1 cache for the corners: bevformer_stage3 takes 129 with 2 and 132 with 3.
+constexpr int kStages = 2;
+// The table holds every tap of a kernel up to 4 x 4. A larger one, or several offset groups, stream through these
+// slots. edvr takes 177 with 8 and 182 with 12.
+constexpr int kMostTapsKept = 16;
+constexpr int kStreamedSlots = 8;
+// These two are what the registers allow. Loading a step ahead as well spills, and takes bevformer_stage3 in TF32 from
+// 219 to 242. Tiles of 256 outputs with 4 sampling warps take bevformer_stage4 in TF32 from 209 to 239.
+FATOPS_INLINE constexpr int lockstep_blocks_per_sm(int arch, int tile_n) { return tile_n <= 64 || arch == 90 ? 2 : 1; }
+FATOPS_INLINE constexpr int sampling_warps(int tile_n) { return tile_n <= 64 ? 16 : 8; }
+
+// Split-K's costs, in steps of the mainloop. With the slices that they choose, and with none, bevformer_stage4 takes
+// 113 and 181, and centernet_32 takes 14.3 and 39. No other number of slices up to 8 was 3% quicker.
+constexpr double kStepsToStartABlock = 3;
+constexpr double kStepsToAddSlices = 3;
+constexpr double kStepsForAWaveOfPartials = 2;
+
+// The columns that are in memory at once. Forward, through cuBLAS, bevformer_stage3 in fp32 takes 2,907, 1,758 and
+// 1,426 with 8, 32 and 128 MB. Backward it takes 557 with 32 MB, and 436 when all of them fit.
+constexpr int64_t kForwardColumnBytes = int64_t{32} << 20;
+constexpr int64_t kBackwardColumnBytes = int64_t{384} << 20;
+constexpr int64_t kCublasWorkspaceBytes = int64_t{32} << 20;  // What its manual recommends for sm_90.
+
+// Unsorted and sorted, centernet_128 takes 93 and 75, with offset groups of 64 channels; edvr takes 710 and 1,244, with
+// 16. centernet_32, with 2.4 million elements, takes 38.6 and 37.9.
+constexpr int kLeastSortedChannels = 32;
+constexpr int64_t kLeastSortedElements = int64_t{2} << 20;
+
+// With runs of 4, 8, 16 and 32 samples, bevformer_stage3 takes 515, 454, 436 and 441. Unsorted, edvr takes 731, 710 and
+// 737 with 4, 8 and 32. Runs are shorter if they would leave a multiprocessor fewer warps than this.
+constexpr int kLongestSortedRun = 16;
+constexpr int kLongestRun = 8;
+constexpr int kWarpsPerSmForLongRuns = 32;
+// In samples. bevformer_stage3 takes 452, 436 and 436 with 1, 3 and 6.
+constexpr int kPrefetchDistance = 3;
+
+// The model by which the weight's gradient is sliced for cuBLAS. No alternative has been measured.
+constexpr int kMostEvenSlices = 6;
+constexpr int kPixelsToWriteATile = 256;
+
+}  // namespace fatops::detail::deformable::tuning
