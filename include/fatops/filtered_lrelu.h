@@ -59,6 +59,19 @@ FATOPS_API Status filtered_lrelu(const View& x, const FilteredLreluFilters& filt
                                  const FilteredLreluParams& params, const View& y, const View& pieces,
                                  const Context& context);
 
+/// A factor for each plane, before the bias and after the last filter: [N, C], of any floating-point dtype.
+struct FilteredLreluScales {
+  View input;
+  View output;  ///< Optional.
+};
+
+/// filtered_lrelu(x * scales.input) * scales.output, which is all that lies between two modulated convolutions. It is
+/// fastest with channels last. `x` and `y` may have more channels than the scales and `bias`, since convolutions are
+/// faster on round numbers. Those of `x` are ignored, and those of `y` become zeros.
+FATOPS_API Status filtered_lrelu_scaled(const View& x, const FilteredLreluFilters& filters, const View& bias,
+                                        const FilteredLreluScales& scales, const FilteredLreluParams& params,
+                                        const View& y, const Context& context);
+
 /// Writes `grad_x`, in the forward input's shape, and in the same pass the optional `grad_bias` [C].
 FATOPS_API Status filtered_lrelu_backward(const View& grad_y, const FilteredLreluFilters& filters, const View& pieces,
                                           const FilteredLreluParams& params, const View& grad_x, const View& grad_bias,

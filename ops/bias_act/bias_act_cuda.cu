@@ -261,7 +261,7 @@ __global__ void __launch_bounds__(kThreads)
 // For short runs, channels_last among them. The grid's threads are a multiple of the channels' period, so a thread
 // that strides by the grid always meets the same channels and keeps a sum for each element of its pack.
 template <typename T, bool FromInput>
-__global__ void __launch_bounds__(kThreads, kColumnBlocksPerSm)
+__global__ void __launch_bounds__(kColumnThreads, kColumnBlocksPerSm)
     backward_columns_kernel(const Problem problem, const BiasIndexer indexer, const PartialSums sums, int64_t stride) {
   using Real = Accumulator<T>;
   constexpr int kLoads = kBackwardLoads<FromInput>;
@@ -293,19 +293,19 @@ __global__ void __launch_bounds__(kThreads, kColumnBlocksPerSm)
 
 // A block adds up one channel.
 template <typename Real>
-__global__ void __launch_bounds__(kThreads) bias_gradient_kernel(const Problem problem, const PartialSums sums) {
-  __shared__ Real warp_sums[kThreads / kWarpSize];
+__global__ void __launch_bounds__(kColumnThreads) bias_gradient_kernel(const Problem problem, const PartialSums sums) {
+  __shared__ Real warp_sums[kColumnThreads / kWarpSize];
   const auto* channel = static_cast<const Real*>(sums.data) + blockIdx.x * sums.inner;
   const auto inner = static_cast<unsigned>(sums.inner);
   Real sum = 0;
 #pragma unroll 4
-  for (unsigned index = threadIdx.x; index < sums.outer * inner; index += kThreads) {
+  for (unsigned index = threadIdx.x; index < sums.outer * inner; index += kColumnThreads) {
     sum += channel[index / inner * problem.channels * inner + index % inner];
   }
   sum = sum_over_lanes(sum);
   if (warp_lane() == 0) warp_sums[block_thread() / kWarpSize] = sum;
   __syncthreads();
-  sum = sum_over_lanes(warp_sums[warp_lane() % (kThreads / kWarpSize)], kThreads / kWarpSize);
+  sum = sum_over_lanes(warp_sums[warp_lane() % (kColumnThreads / kWarpSize)], kColumnThreads / kWarpSize);
   if (threadIdx.x == 0) problem.grad_bias.store(blockIdx.x, sum);
 }
 
@@ -319,9 +319,9 @@ void run_backward(const Problem& problem, Call& call) {
   if (adds_partials) sums.data = call.scratch<Real>(partials);
   if (!call.start(by_runs ? "runs" : "columns")) return;
   launch(call, by_runs ? backward_runs_kernel<T, FromInput> : backward_columns_kernel<T, FromInput>,
-         grid_for(by_runs ? partials * kWarpSize : step / kPack<T>, kThreads), problem, BiasIndexer(problem), sums,
-         step);
-  if (adds_partials) launch(call, bias_gradient_kernel<Real>, {problem.channels, kThreads}, problem, sums);
+         by_runs ? grid_for(partials * kWarpSize, kThreads) : grid_for(step / kPack<T>, kColumnThreads), problem,
+         BiasIndexer(problem), sums, step);
+  if (adds_partials) launch(call, bias_gradient_kernel<Real>, {problem.channels, kColumnThreads}, problem, sums);
 }
 
 template <typename T, bool Smooth>

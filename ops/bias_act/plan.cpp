@@ -18,7 +18,7 @@ BackwardPlan plan_backward(const Problem& problem, const Gpu& gpu) {
     return {true, stretch, problem.count / period, stretches};
   }
   const int64_t unit = std::lcm(period, pack);
-  const int64_t resident = int64_t{gpu.multiprocessors} * kColumnBlocksPerSm * kThreads * pack;
+  const int64_t resident = int64_t{gpu.multiprocessors} * kColumnBlocksPerSm * kColumnThreads * pack;
   const int64_t stride = greater<int64_t>(lesser(resident, problem.count / kBackwardLoads<false>) / unit, 1) * unit;
   return {false, stride, stride / period, problem.inner};
 }

@@ -32,6 +32,8 @@ class Lanes {
                       band * band_rows,
                       problem.mode == Mode::record ? lesser<int64_t>(own_end, problem.down.y.in) : problem.down.y.in,
                       problem.bias_of<Real>(channel)};
+      input_scales_[lane] = Problem::scale_of<Real>(problem.input_scales, plane);
+      output_scales_[lane] = Problem::scale_of<Real>(problem.output_scales, plane);
     }
   }
 
@@ -52,12 +54,19 @@ class Lanes {
         rows[lane] = elements + lanes_[lane].input + planes.offset(0, 0, own_row, inside.begin);
         bias[lane] = lanes_[lane].bias;
       }
-      gather(planes, rows, bias, inside.size(), to + (inside.begin - columns.begin));
+      Vector<Real>* first = to + (inside.begin - columns.begin);
+      gather(planes, rows, problem_.input_scales ? Vector<Real>{} : bias, inside.size(), first);
+      if (!problem_.input_scales) return;
+      Vector<Real> scales{};
+      for (int lane = 0; lane < used_; ++lane) scales[lane] = rows[lane] != nullptr ? input_scales_[lane] : 0;
+      for (int64_t index = 0; index < inside.size(); ++index) first[index] = multiply_add(first[index], scales, bias);
     });
   }
 
   // Adds each lane's results to its element of `sums`, if the problem has sums.
-  void write_row(int64_t row, Span columns, const Vector<Real>* from, double* sums) const {
+  void write_row(int64_t row, Span columns, Vector<Real>* from, double* sums) const {
+    for (int64_t index = 0; problem_.output_scales && index < columns.size(); ++index)
+      from[index] *= load(output_scales_);
     Vector<Real> row_sums{};
     for (int64_t index = 0; problem_.sums && index < columns.size(); ++index) row_sums += from[index];
     const Planes& planes = problem_.down.output;
@@ -182,6 +191,7 @@ class Lanes {
   const Problem& problem_;
   int used_;
   Lane lanes_[kCount] = {};
+  Real input_scales_[kCount] = {}, output_scales_[kCount] = {};
 };
 
 }  // namespace FATOPS_ISA

@@ -22,18 +22,24 @@ FilteredLreluParams params_of(const Arguments& call) {
           clamp.as<double>()};
 }
 
+View row_major_result(const Arguments& call) {
+  const auto& [x, b, fu, fd] = call.inputs<4>();
+  Operand("x", x).rank(4, "[N, C, H, W]");
+  const FilteredLreluParams params = params_of(call);
+  const FilterSize up = filter_size("fu", fu), down = filter_size("fd", fd);
+  return result(x, {x.sizes[0], x.sizes[1], params.output_height(bounded(x.sizes[2]), up.height, down.height),
+                    params.output_width(bounded(x.sizes[3]), up.width, down.width)});
+}
+
 void infer_forward(Arguments& call) {
   const auto& [x, b, fu, fd] = call.inputs<4>();
   auto& [y, pieces] = call.outputs<2>();
-  Operand("x", x).rank(4, "[N, C, H, W]");
+  y = with_channels_last(row_major_result(call), is_channels_last(x));
   if (b.present() && (b.rank != 1 || b.sizes[0] != x.sizes[1])) {
     reject("b must have shape [", x.sizes[1], "], the number of channels of x, got ", shape_text(b));
   }
   const FilteredLreluParams params = params_of(call);
-  const FilterSize up = filter_size("fu", fu), down = filter_size("fd", fd);
-  y = result(x, {x.sizes[0], x.sizes[1], params.output_height(bounded(x.sizes[2]), up.height, down.height),
-                 params.output_width(bounded(x.sizes[3]), up.width, down.width)});
-  y = with_channels_last(y, is_channels_last(x));
+  const FilterSize down = filter_size("fd", fd);
   // Sizes whose product could overflow get no pieces, and are refused when the call is checked.
   double samples = static_cast<double>(x.sizes[0]) * static_cast<double>(x.sizes[1]);
   samples *= static_cast<double>(y.sizes[2] * params.down + down.height + 16);
@@ -46,6 +52,14 @@ Status run_forward(Arguments& call, const Context& context) {
   const auto& [x, b, fu, fd] = call.inputs<4>();
   const auto& [y, pieces] = call.outputs<2>();
   return filtered_lrelu(x, {fu, fd}, b, params_of(call), y, pieces, context);
+}
+
+void infer_scaled(Arguments& call) { call.output_views[0] = with_channels_last(row_major_result(call), true); }
+
+Status run_scaled(Arguments& call, const Context& context) {
+  const auto& [x, b, fu, fd, input_scale, output_scale] = call.inputs<6>();
+  return filtered_lrelu_scaled(x, {fu, fd}, b, {input_scale, output_scale}, params_of(call), call.output_views[0],
+                               context);
 }
 
 Status run_tangent(Arguments& call, const Context& context) {
@@ -86,6 +100,12 @@ Family describe_filtered_lrelu() {
           {{"filtered_lrelu", inputs, attributes, {y}, infer_forward, run_forward},
            {"filtered_lrelu_with_pieces", inputs, attributes, {y, pieces}, infer_forward, run_forward},
            {"filtered_lrelu_tangent", joined(inputs, {pieces}), attributes, {y}, infer_forward, run_tangent},
+           {"filtered_lrelu_scaled",
+            joined(inputs, {floats("input_scale"), optional(floats("output_scale"))}),
+            attributes,
+            {y},
+            infer_scaled,
+            run_scaled},
            // `input_size` is x's (height, width). There is a `grad_b` if `bias_dtype` is given.
            {"filtered_lrelu_backward",
             {floats("grad_y"), optional(floats("fu")), optional(floats("fd")), pieces},

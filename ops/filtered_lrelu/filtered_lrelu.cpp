@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "core/checks.h"
+#include "core/description.h"
 #include "filtered_lrelu/problem.h"
 #include "upfirdn2d/describe.h"
 
@@ -23,6 +23,7 @@ struct Operands {
   Named per_channel;
   const FilteredLreluFilters& filters;
   const View& pieces;
+  FilteredLreluScales scales{};
 };
 
 void check_activation(const FilteredLreluParams& params) {
@@ -60,7 +61,16 @@ Problem describe(const Operands& operands, const FilteredLreluParams& params, Mo
       .shape({x.sizes[0], x.sizes[1], problem.down.y.out, problem.down.x.out})
       .dtype(x.dtype)
       .on(x.device);
-  Operand::optional(operands.per_channel.name, operands.per_channel.view).floating().shape({x.sizes[1]}).on(x.device);
+  if (const auto& [before, after] = operands.scales; before.present()) {
+    Operand("input_scale", before).floating().shape({x.sizes[0], kAnySize}).on(x.device);
+    if (before.sizes[1] > x.sizes[1])
+      reject("input_scale must have at most the ", x.sizes[1], " channels of x, got shape ", shape_text(before));
+    Operand::optional("output_scale", after).floating().shape_of(before).on(x.device);
+    problem.up.channels = problem.down.channels = before.sizes[1];
+    problem.spare_channels = x.sizes[1] - before.sizes[1];
+  }
+  const int64_t channels = problem.up.channels;
+  Operand::optional(operands.per_channel.name, operands.per_channel.view).floating().shape({channels}).on(x.device);
   if (mode == Mode::activate) return problem;
 
   View plane = y;
@@ -98,12 +108,18 @@ Status run(const char* function, const Operands& operands, const FilteredLreluPa
   const auto square = [](double factor) { return factor * factor; };
   problem.up.gain = params.gain * square(problem.up.x.up);
   problem.down.gain = square(params.up) / square(problem.up.x.up);
-  problem.up.input = resample::planes_of(from.view);
-  problem.down.output = resample::planes_of(to.view);
+  Sides sides{from.view, to.view};
+  if (operands.scales.input.present()) {
+    sides = {call.input_as(from.view, with_channels_last(from.view, true)),
+             call.output_as(to.view, with_channels_last(to.view, true))};
+    problem.input_scales = any_floats(call.input(operands.scales.input, accumulator_dtype(from.view.dtype)));
+    problem.output_scales = any_floats(call.input(operands.scales.output, accumulator_dtype(from.view.dtype)));
+  }
+  problem.up.input = resample::planes_of(sides.input);
+  problem.down.output = resample::planes_of(sides.output);
   problem.pieces =
       static_cast<uint8_t*>((mode == Mode::record ? call.output(operands.pieces) : call.input(operands.pieces)).data);
-  return call.run([&](auto isa) { filter_cpu<isa>(problem, call); },
-                  [&] { filter_cuda(problem, {from.view, to.view}, call); });
+  return call.run([&](auto isa) { filter_cpu<isa>(problem, call); }, [&] { filter_cuda(problem, sides, call); });
 }
 
 }  // namespace
@@ -113,6 +129,17 @@ Status filtered_lrelu(const View& x, const FilteredLreluFilters& filters, const 
   return guarded(__func__, [&, function = __func__] {
     const Mode mode = pieces.present() ? Mode::record : Mode::activate;
     return run(function, {{"x", x}, {"y", y}, {"bias", bias}, filters, pieces}, params, mode, false, context);
+  });
+}
+
+Status filtered_lrelu_scaled(const View& x, const FilteredLreluFilters& filters, const View& bias,
+                             const FilteredLreluScales& scales, const FilteredLreluParams& params, const View& y,
+                             const Context& context) {
+  return guarded(__func__, [&, function = __func__] {
+    Operand("input_scale", scales.input).rank(2, "[N, C]");
+    const View no_pieces;
+    const Operands operands{{"x", x}, {"y", y}, {"bias", bias}, filters, no_pieces, scales};
+    return run(function, operands, params, Mode::activate, false, context);
   });
 }
 

@@ -228,6 +228,7 @@ void run(const Problem& problem, Call& call) {
   double* partial_sums = problem.sums ? call.scratch<double>(problem.planes() * per_plane) : nullptr;
   if (!call.start("bands in lanes")) return;
   pipeline.prepare();
+  if (const int64_t bytes = problem.output_bytes_to_clear()) memset(problem.down.output.elements.data, 0, bytes);
   if (problem.mode == Mode::record) clear_unvisited_pieces(problem);
   parallel_tasks(call.threads(), tiling.groups * tiling.strips, [&](int64_t task, int thread) {
     const int64_t first_band = task / tiling.strips * kLanes<Real>, strip = task % tiling.strips;

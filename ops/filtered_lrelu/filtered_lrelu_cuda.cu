@@ -1,5 +1,6 @@
 // Runs the chosen kernel, and the sums for the bias gradient.
 #include "core/cuda/marker.cuh"
+#include "core/description.h"
 #include "filtered_lrelu/kernels.cuh"
 #include "upfirdn2d/describe.h"
 
@@ -38,14 +39,35 @@ __global__ void __launch_bounds__(kThreads)
   sums.store(blockIdx.x, sum);
 }
 
-// The problem on contiguous arrays of `dtype`, which are copies if they must be.
-Problem contiguous(Problem problem, const Sides& sides, DType dtype, Call& call) {
-  problem.up.input = resample::planes_of(call.input(sides.input, dtype));
-  problem.down.output = resample::planes_of(call.output(sides.output, dtype));
-  return problem;
+}  // namespace
+
+Planar::Planar(const Problem& problem, const Sides& sides, DType dtype, Call& call)
+    : given_(problem), problem_(problem) {
+  const auto is_transposed = [&](const View& view) { return problem.input_scales || is_channels_last(view); };
+  const auto planes_for = [&](const View& view, Layouts& layouts) {
+    View planes = result(view, {view.sizes[0], problem.up.channels, view.sizes[2], view.sizes[3]}, dtype);
+    planes.data = call.scratch_bytes(planes.count(), size_of(dtype));
+    layouts = {any_floats(planes),  any_floats(view), view.sizes[0],
+               problem.up.channels, view.sizes[1],    view.sizes[2] * view.sizes[3]};
+    return planes;
+  };
+  const auto& [input, output] = sides;
+  problem_.up.input = resample::planes_of(is_transposed(input) ? planes_for(input, input_) : call.input(input, dtype));
+  problem_.down.output =
+      resample::planes_of(is_transposed(output) ? planes_for(output, output_) : call.output(output, dtype));
+  problem_.input_scales = problem_.output_scales = {};
+  problem_.spare_channels = 0;
 }
 
-}  // namespace
+bool Planar::start(const char* variant, Call& call) const {
+  if (!call.start(variant)) return false;
+  to_planes(input_, static_cast<const float*>(given_.input_scales.data), call);
+  return true;
+}
+
+void Planar::finish(const Call& call) const {
+  to_channels_last(output_, static_cast<const float*>(given_.output_scales.data), call);
+}
 
 void PartialSums::finish(const Problem& problem, bool follows_redo, const Call& call) const {
   if (!problem.sums) return;
@@ -63,10 +85,11 @@ void clear_spare_pieces(const Problem& problem, const Call& call) {
 void filter_cuda(const Problem& problem, const Sides& sides, Call& call) {
   const DType dtype = problem.up.dtype;
   switch (choose_kernel(problem, call.gpu(), call.refusals())) {
-    case Kernel::tensor_cores: return filter_on_tensor_cores(contiguous(problem, sides, dtype, call), call);
+    case Kernel::channels_last: return filter_channels_last(problem, call);
+    case Kernel::tensor_cores: return filter_on_tensor_cores(Planar(problem, sides, dtype, call), call);
     case Kernel::strips:
       // Cards that have bf16 have tensor cores, so it is too rare here for kernels of its own.
-      return filter_by_strips(contiguous(problem, sides, dtype == DType::f16 ? dtype : DType::f32, call), call);
+      return filter_by_strips(Planar(problem, sides, dtype == DType::f16 ? dtype : DType::f32, call), call);
     case Kernel::general: return filter_in_general(problem, call);
   }
 }

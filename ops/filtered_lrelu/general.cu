@@ -25,7 +25,7 @@ struct Span {
 };
 
 template <typename Real>
-__device__ Real upsample(const Stage& up, int64_t plane_offset, Real bias, int row, int column) {
+__device__ Real upsample(const Stage& up, int64_t plane_offset, Real scale, Real bias, int row, int column) {
   const Reach rows(up.y, row), columns(up.x, column);
   Real sum = 0;
   // NaN stays NaN. Stopping at it keeps a training step that has overflowed throughout from being redone in full.
@@ -34,7 +34,7 @@ __device__ Real upsample(const Stage& up, int64_t plane_offset, Real bias, int r
     const int64_t start = plane_offset + up.input.offset(0, 0, rows.first + i, columns.first);
 #pragma unroll 1
     for (int j = 0; j < columns.count; ++j) {
-      sum += (up.input.elements.load<Real>(start + j * up.input.column_stride) + bias) *
+      sum += (up.input.elements.load<Real>(start + j * up.input.column_stride) * scale + bias) *
              up.tap<Real>(rows.tap + i * up.y.up, columns.tap + j * up.x.up);
     }
   }
@@ -144,6 +144,7 @@ __device__ __forceinline__ Real filter_square(const Problem& problem, const Squa
   const Span span_y(down.y, square.top), span_x(down.x, square.left);
   const int64_t input = problem.up.input.offset(square.image, square.channel, 0, 0);
   const auto bias = problem.bias_of<Real>(square.channel);
+  const auto scale = Problem::scale_of<Real>(problem.input_scales, square.plane);
   const Pieces<Layout> pieces(problem, square.plane);
 
   Real sum = 0;
@@ -153,7 +154,7 @@ __device__ __forceinline__ Real filter_square(const Problem& problem, const Squa
       for (int y = y0 + block_thread() / kWarpSize; y < y0 + kChunkRows; y += kWarps) {
         const int x = x0 + warp_lane();
         const bool inside = y < span_y.end && x < span_x.end;
-        Real sample = inside ? upsample(problem.up, input, bias, y, x) : 0;
+        Real sample = inside ? upsample(problem.up, input, scale, bias, y, x) : 0;
         if (problem.mode != Mode::replay) {
           const uint32_t piece = problem.rectifier<Real>().activate(sample);
           if (problem.mode == Mode::record) pieces.write(y, x, inside, piece);
@@ -175,7 +176,7 @@ __device__ __forceinline__ Real filter_square(const Problem& problem, const Squa
       __syncthreads();
     }
   }
-  return sum * static_cast<Real>(down.gain);
+  return sum * static_cast<Real>(down.gain) * Problem::scale_of<Real>(problem.output_scales, square.plane);
 }
 
 template <typename Real>
@@ -188,8 +189,9 @@ __global__ void __launch_bounds__(kThreads) general_kernel(const Problem problem
 }
 
 // Outputs that are finite keep their bits. Every sample that a fast kernel got wrong lies behind one that is not.
+// Before sm_90 it would spill with the registers of four blocks.
 template <PieceLayout Layout>
-__global__ void __launch_bounds__(kThreads, kRedoBlocksPerSm)
+__global__ void __launch_bounds__(kThreads, FATOPS_ARCH < 90 ? 2 : kRedoBlocksPerSm)
     redo_kernel(const Problem problem, const int* saw_non_finite, uint64_t squares) {
   pdl_launch_dependents();
   pdl_wait();
@@ -211,6 +213,7 @@ void filter_in_general(const Problem& problem, Call& call) {
   const PartialSums partial(problem, squares * kWarps, call);
   if (!call.start("general")) return;
   clear_spare_pieces(problem, call);
+  fill_bytes(call, problem.down.output.elements.data, 0, problem.output_bytes_to_clear());
   with_accumulator_type(problem.up.dtype, [&](auto type) {
     launch(call, general_kernel<typename decltype(type)::Type>, {problem.planes() * squares, kThreads}, problem,
            partial);

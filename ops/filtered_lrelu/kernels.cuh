@@ -1,7 +1,8 @@
-// The three GPU kernels, fastest first, and what they share.
+// The four GPU kernels, fastest first, and what they share.
 #pragma once
 
 #include "core/cuda/packs.cuh"
+#include "core/cuda/transpose.cuh"
 #include "filtered_lrelu/plan.h"
 #include "filtered_lrelu/tuning.h"
 
@@ -19,6 +20,9 @@ enum class PieceLayout : int {
   //     says of pair i   first negative   second negative   first clamped   second clamped
   fragments,
 };
+
+// sm_70 has no uniform registers, and its kernels need some 20 more of the others.
+constexpr bool kIsShortOfRegisters = FATOPS_ARCH == 70;
 
 constexpr int kTileRows = 16;
 constexpr int kTileColumns = 32;
@@ -55,9 +59,27 @@ void with_factors(const Problem& problem, const Body& body) {
   body(kTwo, kTwo);
 }
 
-// The first two need contiguous, aligned arrays, and the strips take only fp32 and fp16.
-void filter_on_tensor_cores(const Problem& problem, Call& call);
-void filter_by_strips(const Problem& problem, Call& call);
+// A problem on contiguous, aligned arrays of `dtype`, which are copies if they must be. Arrays with their channels last
+// are transposed, and that applies the scales too.
+class Planar {
+ public:
+  Planar(const Problem& problem, const Sides& sides, DType dtype, Call& call);
+
+  const Problem& problem() const { return problem_; }
+  // In place of `Call::start`, and after the last kernel.
+  [[nodiscard]] bool start(const char* variant, Call& call) const;
+  void finish(const Call& call) const;
+
+ private:
+  const Problem& given_;
+  Problem problem_;
+  Layouts input_{}, output_{};  // Empty unless they are transposed.
+};
+
+// The strips take only fp32 and fp16.
+void filter_channels_last(const Problem& problem, Call& call);
+void filter_on_tensor_cores(const Planar& planar, Call& call);
+void filter_by_strips(const Planar& planar, Call& call);
 void filter_in_general(const Problem& problem, Call& call);
 
 // Follows a fast kernel that multiplies by zeros in place of taps, or rounds to fp16 between its passes. Either can

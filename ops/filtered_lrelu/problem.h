@@ -54,6 +54,10 @@ struct Problem {
   AnyFloats sums;  // [C], the output's, or absent.
   uint8_t* pieces;
   int64_t piece_bytes;  // Of one plane.
+  // [N, C] in the accumulator type, or absent. With them, the input and the output are dense with their channels last,
+  // and have `spare_channels` more than the stages. The output's are zeros.
+  AnyFloats input_scales, output_scales;
+  int64_t spare_channels;
 
   FATOPS_INLINE int64_t planes() const { return up.batch * up.channels; }
   FATOPS_INLINE int piece_pitch() const { return ceil_div(up.x.out, 4); }
@@ -66,6 +70,16 @@ struct Problem {
   template <typename Real>
   FATOPS_INLINE Real bias_of(int64_t channel) const {
     return bias ? bias.load<Real>(channel) : 0;
+  }
+
+  template <typename Real>
+  static FATOPS_INLINE Real scale_of(const AnyFloats& scales, int64_t plane) {
+    return scales ? static_cast<const Real*>(scales.data)[plane] : 1;
+  }
+
+  // What a kernel clears first, if it does not write the spare channels.
+  FATOPS_HOST_INLINE int64_t output_bytes_to_clear() const {
+    return spare_channels > 0 ? down.batch * down.output.batch_stride * size_of(down.dtype) : 0;
   }
 };
 

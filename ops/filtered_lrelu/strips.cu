@@ -215,7 +215,10 @@ class Lane {
 };
 
 template <typename Upper, typename Downer>
-constexpr int kBlocksPerSm = Upper::kIsDense || Downer::kIsDense ? strips::kDenseBlocksPerSm : strips::kBlocksPerSm;
+constexpr int kBlocksPerSm =
+    Upper::kIsDense || Downer::kIsDense || (kIsShortOfRegisters && Upper::kFactor != Downer::kFactor)
+        ? strips::kDenseBlocksPerSm
+        : strips::kBlocksPerSm;
 
 template <typename T, typename Upper, typename Downer>
 __global__ void __launch_bounds__(kThreads, (kBlocksPerSm<Upper, Downer>))
@@ -226,10 +229,11 @@ __global__ void __launch_bounds__(kThreads, (kBlocksPerSm<Upper, Downer>))
   shared_up.read(problem.up, params.shift);
   shared_down.read(problem.down);
   __syncthreads();
-  // A 2-D filter takes all the registers that there are for taps.
-  using UpTaps = std::conditional_t<Downer::kIsDense, const typename Upper::Taps&, const typename Upper::Taps>;
-  using DownTaps = std::conditional_t<Upper::kIsDense && !Downer::kIsDense, const typename Downer::Taps&,
-                                      const typename Downer::Taps>;
+  // A 2-D filter takes all the registers that there are for taps. The others stay in shared memory.
+  using UpTaps = std::conditional_t<Downer::kIsDense || (Upper::kIsDense && kIsShortOfRegisters),
+                                    const typename Upper::Taps&, const typename Upper::Taps>;
+  using DownTaps = std::conditional_t<Upper::kIsDense && (!Downer::kIsDense || kIsShortOfRegisters),
+                                      const typename Downer::Taps&, const typename Downer::Taps>;
   UpTaps up_taps = shared_up;
   DownTaps down_taps = shared_down;
   Lane<T, Upper, Downer>(problem, params).run(up_taps, down_taps, partial);
@@ -242,7 +246,8 @@ __global__ void clear_kernel(int* flag) {
 }
 
 template <typename Upper, typename Downer>
-void run(const Problem& problem, Call& call) {
+void run(const Planar& planar, Call& call) {
+  const Problem& problem = planar.problem();
   const Stage &up = problem.up, &down = problem.down;
   Params params{};
   params.output_lanes = ceil_div(down.x.out, Downer::kOutputs);
@@ -260,7 +265,7 @@ void run(const Problem& problem, Call& call) {
   const bool may_spoil = has_short_filter(problem);
   params.saw_non_finite = may_spoil ? call.scratch<int>(1) : nullptr;
   const PartialSums partial(problem, int64_t{params.segments} * params.output_lanes, call);
-  if (!call.start("strips")) return;
+  if (!planar.start("strips", call)) return;
   clear_spare_pieces(problem, call);
   if (may_spoil) launch(call, clear_kernel, {1, 1}, params.saw_non_finite);
   launch(call,
@@ -268,24 +273,25 @@ void run(const Problem& problem, Call& call) {
          Grid{ceil_div(warps, kWarps) * params.segments, kThreads}.with_pdl(may_spoil), problem, params, partial);
   if (may_spoil) redo_non_finite(problem, PieceLayout::rows, params.saw_non_finite, call);
   partial.finish(problem, may_spoil, call);
+  planar.finish(call);
 }
 
 template <typename Upper, int Down>
-void run_with_upper(const Problem& problem, Call& call) {
+void run_with_upper(const Planar& planar, Call& call) {
   if constexpr (Down == 2) {
-    if (!problem.down.separable) return run<Upper, DenseDown>(problem, call);
+    if (!planar.problem().down.separable) return run<Upper, DenseDown>(planar, call);
   }
-  run<Upper, SeparableDown<Down>>(problem, call);
+  run<Upper, SeparableDown<Down>>(planar, call);
 }
 
 }  // namespace
 
-void filter_by_strips(const Problem& problem, Call& call) {
-  with_factors(problem, [&](auto up, auto down) {
+void filter_by_strips(const Planar& planar, Call& call) {
+  with_factors(planar.problem(), [&](auto up, auto down) {
     if constexpr (up == 2) {
-      if (!problem.up.separable) return run_with_upper<DenseUp, down>(problem, call);
+      if (!planar.problem().up.separable) return run_with_upper<DenseUp, down>(planar, call);
     }
-    run_with_upper<SeparableUp<up>, down>(problem, call);
+    run_with_upper<SeparableUp<up>, down>(planar, call);
   });
 }
 

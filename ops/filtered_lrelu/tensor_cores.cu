@@ -1,58 +1,16 @@
-// StyleGAN3's factors in 16 bits. Each pass of a filter is a product with a banded matrix.
-//
-// A warp walks down a strip, 16 rows of samples at a step. The result of one product is already laid out as an operand
-// of the next, so from the input to the output nothing leaves the registers:
-//
-//     tall[y', x]     = up along y     * input[y, x]
-//     samples[y', x'] = tall[y', x]    * up along x          then the activation
-//     narrow[x", y']  = down along x   * samples[y', x']^T   the transposition is free
-//     output[x", y"] += narrow[x", y'] * down along y
-//
-// Each is mma.m16n8k16: accumulators [M, N] += A [M, K] * B [K, N]. All three are made of 8 x 8 blocks, of which lane
-// 4 g + t holds two elements (the PTX manual, "Matrix Fragments for mma.m16n8k16"):
-//
-//     accumulators   row g, columns 2 t and 2 t + 1    [0, 1] above [2, 3]
-//     A              row g, columns 2 t and 2 t + 1    x above y, then z above w
-//     B              column g, rows 2 t and 2 t + 1    the first word above the second
-//
-// So two sets of accumulators, rounded to pairs, are an A. The same pairs taken as a B are the transposed matrix.
-//
-// A band is mostly zeros, so an element that is not finite spoils its whole block. `redo_non_finite` mends that.
-#include "core/cuda/pairs.cuh"
-#include "filtered_lrelu/tensor_cores.cuh"
+// StyleGAN3's factors in 16 bits, on contiguous planes. A warp walks down a strip, 16 rows of samples at a step, and
+// warps share nothing. products.cuh has the arithmetic.
+#include "filtered_lrelu/products.cuh"
 
 namespace fatops::detail::filtered {
 namespace {
 
 using tensor_cores::kWarps;
 
-using Accumulators = float[4];
-
-template <typename T>
-__device__ __forceinline__ void multiply(Accumulators& accumulators, const Fragment& a, uint32_t b_upper,
-                                         uint32_t b_lower) {
-  ptx::mma_16x8x16<T>(accumulators, {a.x, a.y, a.z, a.w}, {b_upper, b_lower});
-}
-
-// The first term stands apart, so that its products start from the constant zero and no register is cleared.
-template <typename Body>
-__device__ __forceinline__ void for_each_term(const Term* term, int count, const Body& body) {
-  body(*term);
-#pragma unroll 1
-  while (--count > 0) body(*++term);
-}
-
-// Two results side by side, as an operand A.
-template <typename T>
-__device__ __forceinline__ Fragment as_a(const Accumulators& first, const Accumulators& second) {
-  return {pair_of<T>(first[0], first[1]), pair_of<T>(first[2], first[3]), pair_of<T>(second[0], second[1]),
-          pair_of<T>(second[2], second[3])};
-}
-
 template <typename T, int Up, int Down>
 class Strip {
   using S = Shape<Up, Down>;
-  using Samples = uint32_t[2 * S::kOctets];  // [octet][upper or lower 8 rows]
+  using Samples = typename S::Samples;
 
  public:
   __device__ Strip(const Problem& problem, const StripParams& params, typename S::Shared& shared, int task)
@@ -112,9 +70,10 @@ class Strip {
         for_each_tile([&](int tile, const uint32_t* word) { pieces[tile] = __ldg(word); });
 
       Samples samples;
-      upsample(step, up_terms, samples);
+      upsample<T, Up, Down>(shared_.inputs[(step * S::kNewRows + lane_) % kStepRows], params_.bands[0], up_terms, lane_,
+                            samples);
       act(samples, pieces);
-      downsample(samples, down_terms, step % S::kStepsPerBlock);
+      sums_.add(samples, params_.bands[1], down_terms, step % S::kStepsPerBlock, lane_);
       if (step % S::kStepsPerBlock == S::kStepsPerBlock - 1) end_block(step >= S::kStepsPerBlock);
       ++tile_row_;
       tile_ += int64_t{params_.tiles_across} * kWarpSize;
@@ -151,40 +110,6 @@ class Strip {
     }
   }
 
-  __device__ void upsample(int step, int terms, Samples& samples) const {
-    // ldmatrix takes one row of a block from each lane: the 16 rows of the ring, and then the same 8 columns on.
-    // Transposed, the four blocks are two operands B.
-    uint32_t inputs[S::kInputPairs][4];
-    const uint32_t* row = shared_.inputs[(step * S::kNewRows + lane_) % kStepRows] + lane_ / kStepRows * 4;
-#pragma unroll
-    for (int pair = 0; pair < S::kInputPairs; ++pair) ptx::load_matrices_transposed(inputs[pair], row + pair * 8);
-    __syncwarp();
-
-    Accumulators accumulators[S::kOctets] = {};
-    for_each_term(params_.bands[0].terms, terms, [&](const Term& term) {
-      const Fragment along_y = __ldg(&term.first[0][lane_]);
-      Fragment along_x[Up / 2];
-#pragma unroll
-      for (int index = 0; index < Up / 2; ++index) along_x[index] = __ldg(&term.second[index][lane_]);
-      Accumulators tall[S::kWindows + 1] = {};
-#pragma unroll
-      for (int block = 0; block <= S::kWindows; ++block) {
-        multiply<T>(tall[block], along_y, inputs[block / 2][block % 2 * 2], inputs[block / 2][block % 2 * 2 + 1]);
-      }
-#pragma unroll
-      for (int octet = 0; octet < S::kOctets; octet += 2) {
-        const Fragment window = as_a<T>(tall[octet / Up], tall[octet / Up + 1]);
-        const Fragment& taps = along_x[octet % Up / 2];
-        multiply<T>(accumulators[octet], window, taps.x, taps.y);
-        multiply<T>(accumulators[octet + 1], window, taps.z, taps.w);
-      }
-    });
-#pragma unroll
-    for (int index = 0; index < 2 * S::kOctets; ++index) {
-      samples[index] = pair_of<T>(accumulators[index / 2][index % 2 * 2], accumulators[index / 2][index % 2 * 2 + 1]);
-    }
-  }
-
   // Calls `body(tile, its word for this lane)` for the tiles of this step that exist.
   template <typename Body>
   __device__ __forceinline__ void for_each_tile(const Body& body) const {
@@ -204,7 +129,6 @@ class Strip {
     constexpr uint32_t kMasksFromBytes2And3 = 0xbbaa;  // 10, 10, 11, 11.
     constexpr uint32_t kSignsOfFourHalves = 0xfdb9;    // 9, 11, 13, 15: the top bits of bytes 1, 3, 5 and 7.
     const uint32_t slopes = params_.slopes, clamps = params_.clamps, ones = pair_of<T>(1, 1);
-    const auto leaky = [&](uint32_t pair) { return greater_of_pairs<T>(pair, multiply_pairs<T>(pair, slopes)); };
     if (problem_.mode == Mode::replay) {
 #pragma unroll
       for (int index = 0; index < 2 * S::kOctets; ++index) {
@@ -216,7 +140,7 @@ class Strip {
     } else if (problem_.mode == Mode::record) {
 #pragma unroll
       for (int index = 0; index < 2 * S::kOctets; ++index) {
-        const uint32_t unclamped = leaky(samples[index]);
+        const uint32_t unclamped = leaky<T>(samples[index], slopes);
         // A sample is clamped where the room below the clamp is negative.
         const uint32_t bits = ptx::permute_bytes(samples[index], room_below<T>(clamps, unclamped), kSignsOfFourHalves);
         pieces[index / 8] |= bits & 0x01010101U << index % 8;
@@ -226,40 +150,13 @@ class Strip {
       for_each_tile([&](int tile, uint32_t* word) { *word = pieces[tile]; });
     } else {
 #pragma unroll
-      for (uint32_t& pair : samples) pair = clamp_pairs<T>(leaky(pair), clamps);
+      for (uint32_t& pair : samples) pair = clamp_pairs<T>(leaky<T>(pair, slopes), clamps);
     }
-  }
-
-  __device__ void downsample(const Samples& samples, int terms, int phase) {
-    for_each_term(params_.bands[1].terms, terms, [&](const Term& term) {
-      const Fragment along_y = __ldg(&term.second[phase][lane_]);
-      Accumulators narrow[S::kOutputBlocks][2] = {};
-#pragma unroll
-      for (int part = 0; part < S::kSpan; ++part) {
-        const Fragment along_x = __ldg(&term.first[part][lane_]);
-#pragma unroll
-        for (int index = 0; index < 2 * S::kOutputBlocks; ++index) {
-          // N is the upper or lower 8 rows. K is 16 columns, two octets, so the B's words are two pairs apart.
-          const int pair = (index / 2 * Down + part) * 4 + index % 2;
-          multiply<T>(narrow[index / 2][index % 2], along_x, samples[pair], samples[pair + 2]);
-        }
-      }
-#pragma unroll
-      for (int block = 0; block < S::kOutputBlocks; ++block) {
-        const Fragment rows = as_a<T>(narrow[block][0], narrow[block][1]);
-        multiply<T>(begun_[block], rows, along_y.x, along_y.y);
-        multiply<T>(ending_[block], rows, along_y.z, along_y.w);
-      }
-    });
   }
 
   __device__ void end_block(bool is_own) {
     if (is_own) write_block();
-#pragma unroll
-    for (int index = 0; index < 4 * S::kOutputBlocks; ++index) {
-      ending_[index / 4][index % 4] = begun_[index / 4][index % 4];
-      begun_[index / 4][index % 4] = 0;
-    }
+    sums_.advance();
   }
 
   // The epilogue. The accumulators are transposed, with M along x. They go through shared memory, so that each store
@@ -267,7 +164,7 @@ class Strip {
   __device__ void write_block() {
 #pragma unroll
     for (int octet = 0; octet < 2 * S::kOutputBlocks; ++octet) {
-      const float* pair = ending_[octet / 2] + octet % 2 * 2;
+      const float* pair = sums_.ending[octet / 2] + octet % 2 * 2;
       shared_.outputs[lane_ / 4][octet * 4 + lane_ % 4] = ptx::transpose_matrix(pair_of<T>(pair[0], pair[1]));
     }
     __syncwarp();
@@ -300,8 +197,7 @@ class Strip {
   int readable_rows_[S::kLoadsPerRow], writable_rows_;  // 0 where the lane's column is outside.
   int tile_column_, tiles_end_;
   uint32_t fetched_[S::kNewRows][S::kLoadsPerRow] = {};
-  Accumulators begun_[S::kOutputBlocks] = {};
-  Accumulators ending_[S::kOutputBlocks] = {};
+  Downsampler<T, Up, Down> sums_;
   float sum_ = 0;
   uint32_t probe_ = 0;  // A pair of sums of 0 times an output, so +0 or NaN.
 };
@@ -318,15 +214,9 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, tensor_cores::kBlocksPerSm<
   }
 }
 
-// Samples begin at a whole tile. Along x, inputs and outputs begin at a whole word; the bands have room for that.
-void place_axis(const Axis& up, const Axis& down, int tile, int word, Origin& up_origin, Origin& down_origin) {
-  const int sample = floor_div(-down.pad, tile) * tile;
-  up_origin = {floor_div(-floor_div(up.pad - sample, up.up), word) * word, sample};
-  down_origin = {sample, -floor_div(-sample - down.pad, word * down.down) * word};
-}
-
 template <int Up, int Down>
-void run(const Problem& problem, Call& call) {
+void run(const Planar& planar, Call& call) {
+  const Problem& problem = planar.problem();
   StripParams params{};
   place_axis(problem.up.x, problem.down.x, kTileColumns, 2, params.up.x, params.down.x);
   place_axis(problem.up.y, problem.down.y, kStepRows, 1, params.up.y, params.down.y);
@@ -344,28 +234,26 @@ void run(const Problem& problem, Call& call) {
   params.tiles_down = ceil_div(problem.up.y.out, kStepRows);
   params.input_pitch = 2 * problem.up.x.in;
   params.output_pitch = 2 * problem.down.x.out;
-  const auto twice = [&](double value) {
-    return 0x10001U * (problem.up.dtype == DType::f16 ? narrow<Half>(value).bits : narrow<BFloat16>(value).bits);
-  };
-  params.slopes = twice(problem.slope);
-  params.clamps = twice(problem.clamp);
+  params.slopes = twice(problem.slope, problem.up.dtype);
+  params.clamps = twice(problem.clamp, problem.up.dtype);
   auto* bands = call.scratch<Bands>(2);
   params.bands = bands;
   params.saw_non_finite = call.scratch<int>(1);
   const PartialSums partial(problem, strips * segments, call);
-  if (!call.start("tensor cores")) return;
+  if (!planar.start("tensor cores", call)) return;
 
   make_bands(problem, params.up, params.down, bands, params.saw_non_finite, call);
   launch(call, problem.up.dtype == DType::f16 ? strip_kernel<Half, Up, Down> : strip_kernel<BFloat16, Up, Down>,
          Grid{ceil_div(tasks, kWarps), kWarps * kWarpSize}.with_pdl(), problem, params, partial);
   redo_non_finite(problem, PieceLayout::fragments, params.saw_non_finite, call);
   partial.finish(problem, true, call);
+  planar.finish(call);
 }
 
 }  // namespace
 
-void filter_on_tensor_cores(const Problem& problem, Call& call) {
-  with_factors(problem, [&](auto up, auto down) { run<up, down>(problem, call); });
+void filter_on_tensor_cores(const Planar& planar, Call& call) {
+  with_factors(planar.problem(), [&](auto up, auto down) { run<up, down>(planar, call); });
 }
 
 }  // namespace fatops::detail::filtered

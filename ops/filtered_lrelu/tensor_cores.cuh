@@ -1,4 +1,4 @@
-// How the tensor-core kernel cuts a problem into strips, segments and steps.
+// How the tensor-core kernels cut a problem into strips, segments and steps.
 #pragma once
 
 #include "core/cuda/divisor.cuh"
@@ -24,6 +24,8 @@ struct Shape {
   static constexpr int kNewRows = kStepRows / Up;
   static constexpr int kStepsPerBlock = Down / 2;
 
+  using Samples = uint32_t[2 * kOctets];  // [octet][upper or lower 8 rows]
+
   // Rows are an odd number of 16 bytes long, so that eight of them cover all banks.
   struct Shared {
     alignas(16) uint32_t inputs[kStepRows][8 * kInputPairs + 4];  // A ring.
@@ -44,5 +46,17 @@ struct StripParams {
   int input_pitch, output_pitch;  // In bytes.
   uint32_t slopes, clamps;        // Pairs.
 };
+
+// Samples begin at a whole tile. Along x, inputs and outputs begin at a whole word; the bands have room for that.
+inline void place_axis(const Axis& up, const Axis& down, int tile, int word, Origin& up_origin, Origin& down_origin) {
+  const int sample = floor_div(-down.pad, tile) * tile;
+  up_origin = {floor_div(-floor_div(up.pad - sample, up.up), word) * word, sample};
+  down_origin = {sample, -floor_div(-sample - down.pad, word * down.down) * word};
+}
+
+// A pair of equal 16-bit numbers.
+inline uint32_t twice(double value, DType dtype) {
+  return 0x10001U * (dtype == DType::f16 ? narrow<Half>(value).bits : narrow<BFloat16>(value).bits);
+}
 
 }  // namespace fatops::detail::filtered

@@ -47,6 +47,22 @@ constexpr int kFewestBlocks = 8;
 
 }  // namespace tensor_cores
 
+namespace channels_last {
+
+constexpr int kVector = 8;              // Channels in 16 bytes.
+constexpr int kChannels = 2 * kVector;  // Of a block, a warp for each. Those of a pixel fill a 32-byte sector.
+constexpr int kMostSharedBytes = 84 * 1024;
+
+// On the H100 at batch 4 without gradients, StyleGAN3-T's layers 7 and 11 take 267 and 669 us, where contiguous planes
+// take 303 and 518; layer 11 has 13 spare channels. With all warps moving data before they compute they take 286 and
+// 829, and with all computing first 304 and 731.
+
+// What starting a segment costs, in steps. Segments are as many as end the last wave soonest. That gives 275 and 667
+// us, against 319 and 764 for segments of 8 blocks, 278 and 674 for 32, and 274 and 741 for whole strips.
+constexpr int kStartSteps = 3;
+
+}  // namespace channels_last
+
 // The kernel that redoes results which are not finite is one wave, since on ordinary data it only reads a flag.
 constexpr int kRedoBlocksPerSm = 4;
 

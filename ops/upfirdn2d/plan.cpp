@@ -86,11 +86,16 @@ bool needs_two_passes(const Problem& problem) {
 
 int steps_per_strip(const Problem& problem, int all_steps, int64_t threads, int stages, const Gpu& gpu) {
   const Axis& x = problem.x;
-  const bool is_long =
-      problem.dtype == DType::f32 ? x.taps > 4 && x.down == 2 : x.up == x.down && problem.output.column_stride == 1;
-  const strips::Length length = is_long ? strips::kLong : strips::kShort;
-  const int64_t even_steps = threads * all_steps / (int64_t{gpu.multiprocessors} * length.wanted_threads_per_sm);
-  const auto steps = static_cast<int>(lesser<int64_t>(greater<int64_t>(even_steps, 2 * stages), length.most_steps));
+  const bool is_16_bit_planar = problem.dtype != DType::f32 && problem.output.column_stride == 1;
+  const int64_t wanted_threads = int64_t{gpu.multiprocessors} * strips::threads_per_sm(is_16_bit_planar, x.down);
+  // Rounded down, so that no few blocks are left over for a further wave.
+  const auto count = static_cast<int>(greater<int64_t>(wanted_threads / threads, 1));
+  const int most = x.up == x.down ? strips::kMostBlurSteps : strips::kMostSteps;
+  int steps = ceil_div(all_steps, count);
+  if (problem.dtype == DType::f32 && x.down == 2 && x.taps == 4) {
+    steps = lesser(steps, greater(steps / 2, strips::kFp32DownSteps));
+  }
+  steps = lesser(greater(steps, 2 * stages), most);
   return ceil_div(all_steps, ceil_div(all_steps, steps));
 }
 

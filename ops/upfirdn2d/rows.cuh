@@ -80,9 +80,8 @@ class RowWindow {
 };
 
 // Writes N consecutive results of a row, of which those in [begin, end) exist. Neighbouring lanes hold neighbouring
-// runs, so where a row is misaligned each skips to its first aligned address, takes the start of its right neighbour's
-// run, and stores one aligned pack. What no such pack covers is stored singly. Every lane of the warp must call
-// `store`.
+// runs, so where rows are misaligned each skips to its first aligned address, takes the start of its right neighbour's
+// run, and stores one aligned pack. Every lane of the warp must call `store`.
 template <typename T, int N>
 class RowWriter {
   static constexpr int kSize = sizeof(T);
@@ -90,34 +89,44 @@ class RowWriter {
   static constexpr int kWords = kBytes / 4;
 
  public:
-  // `has_left`, `has_right`: whether that lane holds the adjacent run of the same row.
-  __device__ RowWriter(int begin, int end, bool has_left, bool has_right)
-      : existing_(bits(begin, end)),
+  // `has_left`, `has_right`: whether some lane holds the adjacent run of the same row. The right one is the next lane.
+  __device__ RowWriter(int begin, int end, bool is_aligned, bool has_left, bool has_right)
+      : is_aligned_(is_aligned),
+        existing_(bits(begin, end)),
         own_packs_(bits(begin, end - N + 1) & (has_right ? ~0U : 1U)),
         left_packs_(has_left ? bits(begin + N, end + 1) : 0) {}
 
-  __device__ __forceinline__ void store(T* first, bool row_exists, const float (&values)[N][1]) const {
+  // For the run before a row's first, which is the end of the row above. It stores only the pack across the two.
+  static __device__ RowWriter for_seam() {
+    RowWriter writer(0, 0, false, false, true);
+    writer.own_packs_ = bits(1, N);
+    return writer;
+  }
+
+  // With `ends_singly`, the elements at the row's ends that no pack within it covers are stored one by one.
+  __device__ __forceinline__ void store(T* first, bool row_exists, bool ends_singly,
+                                        const float (&values)[N][1]) const {
     float flat[N];
 #pragma unroll
     for (int index = 0; index < N; ++index) flat[index] = values[index][0];
     const Pack<T, N> own = narrow_pack<T>(flat);
-    const unsigned skipped = -static_cast<unsigned>(reinterpret_cast<uintptr_t>(first)) % kBytes / kSize;
-    if (__all_sync(kWholeWarp, skipped == 0) != 0) {
-      if (row_exists) (own_packs_ & 1) != 0 ? own.store(first) : store_singly(first, own, existing_);
+    if (is_aligned_) {
+      if (row_exists) own.store(first);
       return;
     }
+    const unsigned skipped = -static_cast<unsigned>(reinterpret_cast<uintptr_t>(first)) % kBytes / kSize;
     uint32_t words[2 * kWords];
     memcpy(words, &own, kBytes);
 #pragma unroll
     for (int word = 0; word < kWords; ++word) words[kWords + word] = __shfl_down_sync(kWholeWarp, words[word], 1);
-    if (!row_exists) return;
     shift_down<kSize, kBytes>(words, skipped * kSize);
     Pack<T, N> aligned;
     memcpy(&aligned, words, kBytes);
-    const bool has_pack = (own_packs_ >> skipped & 1) != 0, left_has_pack = (left_packs_ >> skipped & 1) != 0;
-    if (has_pack) aligned.store(first + skipped);
+    const bool has_pack = (own_packs_ >> skipped & 1) != 0;
+    if (row_exists && has_pack) aligned.store(first + skipped);
+    if (!row_exists || !ends_singly) return;
     const unsigned tail = ~0U << skipped;
-    const unsigned rest = existing_ & ((has_pack ? 0 : tail) | (left_has_pack ? 0 : ~tail));
+    const unsigned rest = existing_ & ((has_pack ? 0 : tail) | ((left_packs_ >> skipped & 1) != 0 ? 0 : ~tail));
     if (rest != 0) store_singly(first, own, rest);
   }
 
@@ -136,6 +145,7 @@ class RowWriter {
     }
   }
 
+  bool is_aligned_;    // Every run is a whole, aligned pack.
   unsigned existing_;  // A bit for each element.
   // A bit for each number of skipped elements, which says whether this lane, or its left neighbour, has a whole pack.
   unsigned own_packs_;

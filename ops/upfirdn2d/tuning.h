@@ -1,8 +1,7 @@
 // The tuned values of upfirdn2d's GPU kernels.
 //
-// They were chosen on an H100 or an H200 (both sm_90a), and every other image inherits them unmeasured. Times are for
-// the cases of `fatops bench`, forward / backward. Where a value gives only its reason, no measurement of an
-// alternative was recorded.
+// They were measured on an H200 (sm_90a) unless a value names the H100, and every other image inherits them unmeasured.
+// Times are for the cases of `fatops bench`, forward / backward.
 #pragma once
 
 #include "core/numeric.h"
@@ -19,40 +18,44 @@ constexpr int kShortestSide = 8;
 // On the H200, g_blur_128x256 takes 54 / 67 us by strips, 266 / 327 by tiles and 1427 / 1413 in the general kernel.
 namespace strips {
 
-constexpr int kThreads = 128;
+// With 128, g_blur_128x256 takes 3.5% longer in each direction.
+constexpr int kThreads = 64;
 
 // Registers hold only the next step's rows, which is too few bytes in flight to keep the memory busy. So rows are
-// prefetched to the L2 cache this far ahead.
-constexpr int kRowsAhead = 6;
+// prefetched to the L2 cache this far ahead. g_blur_32x1024 takes 162, 157, 152 and 150 us with 2, 3, 4 and 6, and
+// d_blur_512x64, in fp32, takes 26.9, 25.9, 26.2 and 26.9.
+template <int ElementBytes>
+constexpr int kRowsAhead = ElementBytes == 2 ? 4 : 3;
 
-// Blocks that a multiprocessor must hold, or 0 for no bound. Left alone, the compiler takes up to 32 registers more
-// than it needs on sm_90a. Other images are left alone, since the same bounds would make sm_70 spill.
-FATOPS_INLINE constexpr int blocks_per_sm(int arch, int element_bytes, int down, int taps, bool channels_last) {
-  if (arch != 90 || channels_last) return 0;
-  if (taps > 4) return element_bytes == 4 && down == 2 ? 3 : 4;
-  return element_bytes == 4 ? 6 : 5;
+// Blocks that a multiprocessor must hold, or 0 for no bound. The bound makes d_blur_32x1024 2% quicker. In fp32 it cost
+// d_blur_512x64 7%, and on other images it would make the kernels spill.
+FATOPS_INLINE constexpr int blocks_per_sm(int arch, int element_bytes, int taps, bool channels_last) {
+  return arch == 90 && element_bytes == 2 && taps == 4 && !channels_last ? 640 / kThreads : 0;
 }
 
-// Long strips waste less on the rows that fill the stages; short ones give a small problem enough threads.
-struct Length {
-  int wanted_threads_per_sm;
-  int most_steps;
-};
+// Long strips waste less on the rows that fill the stages, and short ones give a small problem enough threads. These
+// are whole waves of each kernel: augment_up takes 90 us in 2.9 waves, and 101 in 3.1.
+FATOPS_INLINE constexpr int threads_per_sm(bool is_16_bit_planar, int down) {
+  return (is_16_bit_planar ? 1280 : 1536) / down;
+}
 
-// On the H200, by the steps of a strip:
+// An H100's memory prefers short strips, whose blocks keep closer together. By the steps of a strip:
 //
-//                       8           16          22          32          66
-//     d_blur_32x1024    281 / 238   245 / 200   235 / 191   231 / 184   223 / 177
-//     d_blur_128x256    78 / 64     70 / 55     68 / 54     66 / 51     65 / 50
-//     d_blur_512x64     33 / 27     30 / 27     36 / 25     36 / 26     36 / 28
-//     augment_down      119 / 113   98 / 96     97 / 98     86 / 92     86 / 104
-//
-// So the long ones are for the blur in 16 bits, and for downsampling with 12 taps in fp32.
-constexpr Length kShort{1536, 32};
-constexpr Length kLong{768, 66};
+//                              8     13    16    22    33
+//     d_blur_32x1024, H100     215   196   198   208   217
+//     d_blur_32x1024, H200     211   182   177   168   164
+//     d_skip_32x1024, H100     124   123   127   124   126
+//     d_skip_32x1024, H200     113   105   103   103   100
+constexpr int kMostBlurSteps = 16;
+constexpr int kMostSteps = 33;
+
+// In halving an fp32 image with 4 taps, strips longer than this are cut to give up to twice the threads. On the H100,
+// g_image_512 backward takes 25.5, 25.1 and 27.8 us with 8, 11 and 16 steps.
+constexpr int kFp32DownSteps = 11;
 
 }  // namespace strips
 
+// No network in the benchmark needs the tiles, so these are by reason alone.
 namespace tiles {
 
 constexpr int kWarps = 8;
@@ -61,12 +64,12 @@ constexpr int kMostSharedFloats = 10'000;  // Within the 48 KB that every card h
 
 }  // namespace tiles
 
-// On the H200, d_input_blur takes 116 us, against 526 in two passes of tiles. With 5 taps the two are level.
+// On the H200, d_input_blur takes 108 us, against 526 in two passes of tiles. With 5 taps the two are level.
 namespace long_filter {
 
 constexpr int kWarps = 8;
-constexpr int kBlocksPerSm = 4;
-constexpr int kRun = 16;         // A thread's outputs, so that each element that it reads feeds as many multiply-adds.
+constexpr int kBlocksPerSm = 3;  // With 4 it takes 114 us.
+constexpr int kRun = 16;  // A thread's outputs, which share each element that it reads. With 8 it takes 16% longer.
 constexpr int kLoadsPerRow = 6;  // In flight together. With up to 65 taps, that is all of a tile.
 
 }  // namespace long_filter

@@ -304,6 +304,35 @@ TEST_P(FilteredLrelu, MatchesOnRandomProblems) {
   });
 }
 
+TEST_P(FilteredLrelu, ScalesPlanesAndClearsSpareChannels) {
+  for_each_trial({"interleaved_tensor_cores", "interleaved_tensor_cores,tensor_cores,strips"}, [&](Draw& draw) {
+    const int up = draw.one_of({2, 4}), padded = draw.one_of({3, 8, 24}), channels = padded - draw.between(0, 2);
+    const Sizes sizes{1, channels, draw.size((padded > 8 ? 12 : 60) / up), draw.size((padded > 3 ? 40 : 110) / up)};
+    const Resampling x = with_random_padding({up, 2}, sizes[3], 6 * up + 11, draw);
+    const Resampling y = with_random_padding({up, 2}, sizes[2], 6 * up + 11, draw);
+    const FilteredLreluParams params{up, 2, x.pad_before, x.pad_after, y.pad_before, y.pad_after, false, 1, 0.2, 2};
+    const Example example(sizes, {6 * int64_t{up}}, draw.one_in(3) ? Sizes{12, 12} : Sizes{12}, params, rounding());
+    // Powers of two change no rounding. The spare channels of x hold NaN.
+    Tensor before({1, channels}), after({1, channels}), given = example.x, expected = example.y;
+    for (int channel = 0; channel < channels; ++channel) {
+      before[channel] = draw.one_of({0.5, -2.0});
+      after[channel] = draw.one_of({1.0, -0.5});
+    }
+    for (int64_t index = 0; index < given.count(); ++index) given[index] /= before[index * channels / given.count()];
+    for (int64_t index = 0; index < expected.count(); ++index)
+      expected[index] *= after[index * channels / expected.count()];
+    given.sizes[1] = expected.sizes[1] = padded;
+    given.values.resize(element_count(given.sizes), NAN);
+    expected.values.resize(element_count(expected.sizes), 0);
+    const Operand up_filter = input(example.up_filter, DType::f32),
+                  down_filter = input(example.down_filter, DType::f32);
+    const Operand input_scale = input(before), output_scale = input(after), result = output(expected.sizes);
+    run(filtered_lrelu_scaled, input(given), FilteredLreluFilters{up_filter, down_filter}, input(example.bias),
+        FilteredLreluScales{input_scale, output_scale}, params, result);
+    EXPECT_TRUE(is_within(result, {expected, Tensor(expected.sizes)}));
+  });
+}
+
 TEST_P(FilteredLrelu, NamesTheWrongArgument) {
   const Operand x = output({1, 2, 4, 4}), y = output({1, 2, 4, 4}), taps = output({5});
   const auto with = [&](auto FilteredLreluParams::* member, auto value) {

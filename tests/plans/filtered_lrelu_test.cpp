@@ -38,6 +38,24 @@ TEST(FilteredLreluPlan, TensorCoresTake16BitsFromSm80) {
             choice(Kernel::strips, "; not tensor_cores: it needs fp16 or bf16"));
 }
 
+TEST(FilteredLreluPlan, ChannelsLastNeedsWholeVectorsAndNoGradient) {
+  Problem problem = layer(DType::f16);
+  problem.up.input = problem.down.output = {{}, 1 << 24, 1, 1 << 17, 336};
+  const std::string refused = "; not interleaved_tensor_cores: it ";
+  EXPECT_EQ(choice_of(choose_kernel, problem, cards::h100()),
+            choice(Kernel::tensor_cores, refused + "needs pixels of whole, aligned 16-byte vectors"));
+  problem.spare_channels = 13;
+  EXPECT_EQ(choice_of(choose_kernel, problem, cards::rtx5090()), choice(Kernel::channels_last));
+  problem.mode = Mode::record;
+  EXPECT_EQ(choice_of(choose_kernel, problem, cards::h100()),
+            choice(Kernel::tensor_cores, refused + "does not serve gradients"));
+}
+
+TEST(FilteredLreluPlan, ChannelsLastSegmentsFillWholeWaves) {
+  EXPECT_EQ(blocks_per_channels_last_segment(131, 132, cards::h100()), 131);
+  EXPECT_EQ(blocks_per_channels_last_segment(131, 88, cards::h100()), 44);
+}
+
 TEST(FilteredLreluPlan, AProblemAndItsAdjointShareTheLayoutOfThePieces) {
   for (const int input_width : {150, 151}) {
     for (const int output_width : {276, 277}) {

@@ -43,9 +43,11 @@ TEST(Upfirdn2dPlan, ALongBlurHasItsOwnKernelWhileATileFits) {
 TEST(Upfirdn2dPlan, StripsAreAsLongAsStillFillsTheGpu) {
   Problem blur = problem_of(4, false);
   EXPECT_EQ(steps_per_strip(blur, 256, 100, 4, cards::h100()), 8);
+  EXPECT_EQ(steps_per_strip(blur, 256, 100'000, 4, cards::h100()), 16);
+  blur.x.down = 2;
   EXPECT_EQ(steps_per_strip(blur, 256, 100'000, 4, cards::h100()), 32);
-  blur.dtype = DType::f16;
-  EXPECT_EQ(steps_per_strip(blur, 256, 100'000, 4, cards::h100()), 64);
+  EXPECT_EQ(steps_per_strip(blur, 512, 3072, 2, cards::h100()), 11);
+  EXPECT_EQ(steps_per_strip(blur, 512, 100'000, 2, cards::h100()), 32);
 }
 
 TEST(Upfirdn2dPlan, SaysWhyNotTiles) {

@@ -20,6 +20,8 @@ void call_filtered_lrelu(Trial& trial) {
   trial.run(filtered_lrelu, x, filters, bias, params, y, draw.one_in(2) ? pieces : Array{});
   trial.run(filtered_lrelu_backward, y, filters, pieces, params, x, bias);
   trial.run(filtered_lrelu_tangent, x, filters, bias, pieces, params, y);
+  const Array scale = trial.array({sizes[0], sizes[1]});
+  trial.run(filtered_lrelu_scaled, x, filters, bias, FilteredLreluScales{scale, scale}, params, y);
 }
 
 const Caller kCaller(call_filtered_lrelu);
