@@ -12,8 +12,6 @@ target_compile_definitions(fatops_internal INTERFACE FATOPS_HAS_CUDA=$<BOOL:${FA
 
 add_library(fatops SHARED ${host_sources})
 add_library(fatops::fatops ALIAS fatops)
-set(THREADS_PREFER_PTHREAD_FLAG ON) # As GoogleTest does later, which would change every flag at the next configure.
-find_package(Threads REQUIRED)
 target_include_directories(fatops PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(fatops PRIVATE fatops_internal Threads::Threads ${CMAKE_DL_LIBS})
 set_source_files_properties(api/report.cpp PROPERTIES COMPILE_DEFINITIONS FATOPS_VERSION="${PROJECT_VERSION}")

@@ -18,10 +18,12 @@ enum class Operator : int32_t {
   correlation,
   boxes,
   points,
+  deform_conv,
+  modulated_conv2d,
 };
 
 /// The number of operator families.
-constexpr int32_t kOperatorCount = 10;
+constexpr int32_t kOperatorCount = 12;
 
 /// One compiled form of the kernels.
 struct Image {

@@ -8,7 +8,7 @@ namespace fatops::detail {
 Family describe_deform_attn(), describe_bias_act(), describe_upfirdn2d(), describe_sparse_conv(),
     describe_coordinates(), describe_reduce_rows(), describe_normalize_rows(), describe_filtered_lrelu(),
     describe_flow_projection(), describe_filter_interpolation(), describe_correlation(), describe_boxes(),
-    describe_points();
+    describe_points(), describe_deform_conv(), describe_modulated_conv2d();
 
 namespace {
 
@@ -18,7 +18,7 @@ std::vector<Registered> register_all() {
        {describe_deform_attn(), describe_bias_act(), describe_upfirdn2d(), describe_sparse_conv(),
         describe_coordinates(), describe_reduce_rows(), describe_normalize_rows(), describe_filtered_lrelu(),
         describe_flow_projection(), describe_filter_interpolation(), describe_correlation(), describe_boxes(),
-        describe_points()}) {
+        describe_points(), describe_deform_conv(), describe_modulated_conv2d()}) {
     for (const Description& each : family.descriptions) {
       if (std::max(each.inputs.size(), each.outputs.size()) > kMaxOperands || each.attributes.size() > kMaxAttributes) {
         std::terminate();  // A fault of the table, which the first test finds.

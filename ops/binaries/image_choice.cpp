@@ -75,9 +75,11 @@ std::string explain_no_image(const GpuFacts& gpu, const std::string& driver_erro
               ". Images present: ", list_images(gpu.present), ". ", remedy);
 }
 
-std::string explain_no_driver(const std::vector<GpuImage>& present, const std::string& driver_error) {
+std::string explain_no_driver(const std::vector<GpuImage>& present, int toolkit_version,
+                              const std::string& driver_error) {
   return text("no GPU can be used: ", driver_error, ". Images present: ", list_images(present),
-              ". Check that nvidia-smi lists a GPU, with driver 525 or later, or use CPU arrays.");
+              ". Check that nvidia-smi lists a GPU, with driver ", toolkit_version < 13000 ? 525 : 580,
+              " or later, or use CPU arrays.");
 }
 
 }  // namespace fatops::detail

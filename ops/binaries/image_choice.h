@@ -26,6 +26,7 @@ std::string explain_choice(const GpuFacts& gpu, const GpuImage& chosen);
 
 // Why nothing runs, and the remedy. `driver_error` is the driver's own text.
 std::string explain_no_image(const GpuFacts& gpu, const std::string& driver_error);
-std::string explain_no_driver(const std::vector<GpuImage>& present, const std::string& driver_error);
+std::string explain_no_driver(const std::vector<GpuImage>& present, int toolkit_version,
+                              const std::string& driver_error);
 
 }  // namespace fatops::detail

@@ -31,6 +31,16 @@ View row_major_in(const View& view, DType dtype) {
   return form;
 }
 
+// Whether staging would give back this very view, which is the usual case.
+bool is_ready(const View& view, DType dtype) {
+  uint64_t stride = 1;
+  for (int axis = view.rank - 1; axis >= 0; --axis) {
+    if (static_cast<uint64_t>(view.strides[axis]) != stride) return false;
+    stride *= static_cast<uint64_t>(view.sizes[axis]);
+  }
+  return !view.present() || (view.dtype == dtype && is_aligned(view.data, 16));
+}
+
 }  // namespace
 
 Call::Call(const char* function, Operator op, const View& subject, const Context& context)
@@ -73,8 +83,12 @@ View Call::staged(const View& view, const View& form, Transfers& transfers) {
 
 View Call::input_as(const View& view, const View& form) { return staged(view, form, inputs_); }
 View Call::output_as(const View& view, const View& form) { return staged(view, form, outputs_); }
-View Call::input(const View& view, DType dtype) { return input_as(view, row_major_in(view, dtype)); }
-View Call::output(const View& view, DType dtype) { return output_as(view, row_major_in(view, dtype)); }
+View Call::input(const View& view, DType dtype) {
+  return is_ready(view, dtype) ? view : input_as(view, row_major_in(view, dtype));
+}
+View Call::output(const View& view, DType dtype) {
+  return is_ready(view, dtype) ? view : output_as(view, row_major_in(view, dtype));
+}
 
 size_t Call::workspace_needed() const { return reserved_ == 0 ? 0 : reserved_ + kScratchAlignment; }
 

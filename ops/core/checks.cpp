@@ -93,17 +93,22 @@ const Operand& Operand::contiguous() const {
 }
 
 const Operand& Operand::writable() const {
-  if (!checked_ || view_.count() == 0) return *this;
-  const AxisOrder order = axes_by_stride(view_);
-  int64_t extent = 0;
-  for (int position = view_.rank - 1; position >= 0; --position) {
-    const int axis = order[position];
-    if (view_.sizes[axis] == 1) continue;
-    if (std::abs(view_.strides[axis]) <= extent) {
-      reject(name_, " must not overlap itself, got shape ", shape_text(view_), " with strides ",
-             shape_text(view_.strides, view_.rank));
+  // Whether each axis steps past all that follow it. The axes are usually in that order already.
+  const auto is_nested = [&](const auto& axis_at) {
+    int64_t extent = 0;
+    for (int position = view_.rank - 1; position >= 0; --position) {
+      const int axis = axis_at(position);
+      if (view_.sizes[axis] == 1) continue;
+      if (std::abs(view_.strides[axis]) <= extent) return false;
+      extent += (view_.sizes[axis] - 1) * std::abs(view_.strides[axis]);
     }
-    extent += (view_.sizes[axis] - 1) * std::abs(view_.strides[axis]);
+    return true;
+  };
+  if (!checked_ || view_.count() == 0 || is_nested([](int position) { return position; })) return *this;
+  const AxisOrder order = axes_by_stride(view_);
+  if (!is_nested([&](int position) { return order[position]; })) {
+    reject(name_, " must not overlap itself, got shape ", shape_text(view_), " with strides ",
+           shape_text(view_.strides, view_.rank));
   }
   return *this;
 }

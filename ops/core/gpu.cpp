@@ -40,7 +40,8 @@ void find_driver_function(const char* name, Function*& function) {
 #else
   check_cuda(cudaGetDriverEntryPoint(name, &address, cudaEnableDefault, nullptr), name);
 #endif
-  if (address == nullptr) fail(Code::no_image, explain_no_driver(own_images(), text("the driver lacks ", name)));
+  if (address == nullptr)
+    fail(Code::no_image, explain_no_driver(own_images(), CUDART_VERSION, text("the driver lacks ", name)));
   function = reinterpret_cast<Function*>(address);
 }
 
@@ -57,8 +58,8 @@ struct Driver {
       int version = 0;
       cudaDriverGetVersion(&version);
       cudaGetLastError();
-      fail(Code::no_image,
-           explain_no_driver(own_images(), version == 0 ? "no NVIDIA driver is loaded" : cudaGetErrorString(error)));
+      fail(Code::no_image, explain_no_driver(own_images(), CUDART_VERSION,
+                                             version == 0 ? "no NVIDIA driver is loaded" : cudaGetErrorString(error)));
     }
     find_driver_function("cuCtxGetCurrent", get_context);
     find_driver_function("cuCtxSetCurrent", set_context);

@@ -236,7 +236,8 @@ __device__ __forceinline__ void redo_non_finite(const Problem& problem, const Po
 }
 
 template <bool Aligned, int Step, typename T>
-__global__ void __launch_bounds__(kBackwardWarps* kWarpSize, kBackwardBlocksPerSm<Aligned>)
+__global__ void __launch_bounds__(kBackwardWarps* kWarpSize,
+                                  backward_blocks_per_sm(FATOPS_ARCH, Aligned, Step, sizeof(T)))
     backward_kernel(const Problem problem, const Pooling pooling, const BackwardParams params) {
   const FrameShape& shape = problem.shape;
   const auto block = static_cast<int>(blockIdx.x);

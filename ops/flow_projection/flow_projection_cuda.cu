@@ -15,6 +15,7 @@ template const void* marker_kernel<Operator::flow_projection>();
 namespace projection {
 namespace {
 
+constexpr int kTilePixels = kTileSide * kTileSide;
 constexpr int kRowsPerWarp = kTileSide / (kThreads / kWarpSize);
 
 template <typename Real>
@@ -34,21 +35,30 @@ __device__ __forceinline__ Sums<Real> terms_of(const Source<Real>& source) {
   return {{-source.weight * source.flow_x, -source.weight * source.flow_y, source.weight, 0}};
 }
 
-// The sums over the hits on one pixel. A cell in the last column or row hits it twice.
-template <typename Real>
-__device__ __forceinline__ Sums<Real> hits_on(const Sums<Real>* cells, const FrameShape& shape, int item, int x,
-                                              int y) {
-  const Sums<Real>* own = cells + (item * shape.area() + y * shape.width + x);
+// The sums over the hits on pixel (x, y), given `cell_at(rows up, columns left)`. A cell in the last column or row hits
+// it twice.
+template <typename Real, typename CellAt>
+__device__ __forceinline__ Sums<Real> sum_cells(const FrameShape& shape, int x, int y, const CellAt& cell_at) {
   Sums<Real> total{};
 #pragma unroll
   for (int corner = 0; corner < 4; ++corner) {
     const int up = corner / 2;
     const int left = corner % 2;
-    Sums<Real> cell{};
-    if (x >= left && y >= up) load_widened((own - (up * shape.width + left))->of, cell.of);
-    total.add(cell, (left == 0 && x == shape.width - 1 ? 2 : 1) * (up == 0 && y == shape.height - 1 ? 2 : 1));
+    total.add(cell_at(up, left),
+              (left == 0 && x == shape.width - 1 ? 2 : 1) * (up == 0 && y == shape.height - 1 ? 2 : 1));
   }
   return total;
+}
+
+template <typename Real>
+__device__ __forceinline__ Sums<Real> hits_on(const Sums<Real>* cells, const FrameShape& shape, int item, int x,
+                                              int y) {
+  const Sums<Real>* own = cells + (item * shape.area() + y * shape.width + x);
+  return sum_cells<Real>(shape, x, y, [&](int up, int left) {
+    Sums<Real> cell{};
+    if (x >= left && y >= up) load_widened((own - (up * shape.width + left))->of, cell.of);
+    return cell;
+  });
 }
 
 // Adds each source to its cell, or with `entries` only says which cell that is.
@@ -93,6 +103,43 @@ __device__ __forceinline__ void store_mean(const Problem& problem, int item, int
   problem.output.store(item, problem.shape.area() + pixel, sums.mean(kSumY));
 }
 
+// A small frame takes less time than the launches that zero, land and average. So here each block reads all the frame's
+// sources, and keeps in shared memory those that land in its tile's cells.
+template <typename Real>
+__global__ void __launch_bounds__(kTilePixels)
+    small_frame_kernel(const Problem problem, const Tiles tiles, const Divisor width) {
+  constexpr int kSide = kTileSide + 1;  // With the cells above and to the left.
+  constexpr int kCells = kSide * kSide;
+  __shared__ Real cells[kSumWeight + 1][kCells];
+  for (int cell = block_thread(); cell < kCells; cell += kTilePixels) {
+    for (auto& sums : cells) sums[cell] = 0;
+  }
+  __syncthreads();
+  const FrameShape& shape = problem.shape;
+  const Tile tile = tiles[blockIdx.x];
+#pragma unroll 1
+  for (int pixel = block_thread(); pixel < shape.area(); pixel += kTilePixels) {
+    const Source<Real> source(problem, tile.item, pixel);
+    int y = pixel;
+    const int x = width.split(y);
+    const Landing<Real> landing(shape, x, y, source.flow_x, source.flow_y);
+    const int row = landing.row - tile.top + 1, column = landing.column - tile.left + 1;
+    if (!landing.inside || !within(row, kSide) || !within(column, kSide)) continue;
+    const Sums<Real> terms = terms_of(source);
+#pragma unroll
+    for (int sum = 0; sum <= kSumWeight; ++sum) atomic_add(&cells[sum][row * kSide + column], terms.of[sum]);
+  }
+  __syncthreads();
+  const int x = tile.left + warp_lane(), y = tile.top + block_warp();
+  if (x >= shape.width || y >= shape.height) return;
+  const Sums<Real> sums = sum_cells<Real>(shape, x, y, [&](int up, int left) {
+    const int cell = (block_warp() + 1 - up) * kSide + warp_lane() + 1 - left;
+    return Sums<Real>{{cells[kSumX][cell], cells[kSumY][cell], cells[kSumWeight][cell], 0}};
+  });
+  store_mean(problem, tile.item, y * shape.width + x, sums);
+  if (problem.count) problem.count.store(tile.item, y * shape.width + x, sums.of[kSumWeight]);
+}
+
 template <typename Real>
 __global__ void __launch_bounds__(kThreads)
     average_kernel(const Problem problem, const Tiles tiles, const Sums<Real>* cells, TileMarks* marks) {
@@ -132,7 +179,8 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 // A warp for each side of each row and column.
-__global__ void __launch_bounds__(kThreads) link_kernel(const FrameShape shape, const Tiles tiles, TileMarks* marks) {
+__global__ void __launch_bounds__(kHoleThreads)
+    link_kernel(const FrameShape shape, const Tiles tiles, TileMarks* marks) {
   const int64_t warp = global_thread() / kWarpSize;
   const auto side = static_cast<int>(warp % 2);
   const auto lines = static_cast<uint32_t>(shape.height + shape.width);
@@ -150,14 +198,14 @@ __global__ void __launch_bounds__(kThreads) link_kernel(const FrameShape shape, 
 
 // Neighbours are averaged again from the cells, since the output may have been rounded to 16 bits.
 template <typename Real>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kHoleThreads)
     fill_kernel(const Problem problem, const Tiles tiles, const Sums<Real>* cells, const TileMarks* marks) {
   const Tile tile = tiles[blockIdx.x];
   const TileMarks& own = marks[blockIdx.x];
   const int column = warp_lane();
   const int x = tile.left + column;
 #pragma unroll 1
-  for (int row = block_thread() / kWarpSize; row < kTileSide; row += kThreads / kWarpSize) {
+  for (int row = block_thread() / kWarpSize; row < kTileSide; row += kHoleThreads / kWarpSize) {
     if ((own.holes[row] >> column & 1) == 0) continue;
     const int y = tile.top + row;
     Sums<Real> neighbors[4] = {};
@@ -178,7 +226,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <typename Real>
-__global__ void __launch_bounds__(kThreads) backward_kernel(const Problem problem, const Pixels pixels) {
+__global__ void __launch_bounds__(kBackwardThreads) backward_kernel(const Problem problem, const Pixels pixels) {
   if (global_thread() >= pixels.count()) return;
   const auto [item, y, x] = pixels[static_cast<int>(global_thread())];
   differentiate<Real>(problem, item, x, y);
@@ -188,10 +236,15 @@ template <typename Real>
 void project(const Problem& problem, Call& call) {
   const FrameShape& shape = problem.shape;
   const Tiles tiles(shape);
+  const Kernel kernel = choose_kernel(problem, call.deterministic(), call.gpu(), call.refusals());
+  if (kernel == Kernel::small_frames) {
+    if (!call.start("small frames") || shape.pixels() == 0) return;
+    return launch(call, small_frame_kernel<Real>, {tiles.count(), kTilePixels}, problem, tiles, Divisor(shape.width));
+  }
   auto* cells = call.scratch<Sums<Real>>(shape.pixels());
   TileMarks* marks = problem.fill_holes ? call.scratch<TileMarks>(tiles.count()) : nullptr;
   std::optional<Buckets> sources;
-  if (call.deterministic()) sources.emplace(call, shape.pixels(), shape.pixels());
+  if (kernel == Kernel::sorted) sources.emplace(call, shape.pixels(), shape.pixels());
   if (!call.start(sources ? "sorted by cell" : "atomics") || shape.pixels() == 0) return;
 
   const Grid each_pixel = grid_for(shape.pixels(), kThreads);
@@ -205,8 +258,8 @@ void project(const Problem& problem, Call& call) {
   launch(call, average_kernel<Real>, {tiles.count(), kThreads}, problem, tiles, cells, marks);
   if (!problem.fill_holes) return;
   const int64_t lines = int64_t{shape.batch} * (shape.height + shape.width);
-  launch(call, link_kernel, grid_for(2 * lines * kWarpSize, kThreads), shape, tiles, marks);
-  launch(call, fill_kernel<Real>, {tiles.count(), kThreads}, problem, tiles, cells, marks);
+  launch(call, link_kernel, grid_for(2 * lines * kWarpSize, kHoleThreads), shape, tiles, marks);
+  launch(call, fill_kernel<Real>, {tiles.count(), kHoleThreads}, problem, tiles, cells, marks);
 }
 
 }  // namespace
@@ -218,8 +271,8 @@ void forward_cuda(const Problem& problem, Call& call) {
 void backward_cuda(const Problem& problem, Call& call) {
   if (!call.start("gather")) return;
   with_accumulator_type(problem.dtype, [&](auto type) {
-    launch(call, backward_kernel<typename decltype(type)::Type>, grid_for(problem.shape.pixels(), kThreads), problem,
-           Pixels(problem.shape));
+    launch(call, backward_kernel<typename decltype(type)::Type>, grid_for(problem.shape.pixels(), kBackwardThreads),
+           problem, Pixels(problem.shape));
   });
 }
 

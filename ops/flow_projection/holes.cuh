@@ -5,10 +5,11 @@
 #pragma once
 
 #include "core/cuda/tiling.cuh"
+#include "flow_projection/plan.h"
 
 namespace fatops::detail::projection {
 
-constexpr int kTileSide = kWarpSize;
+static_assert(kTileSide == kWarpSize);
 using Tiles = Tiling<kTileSide, kTileSide>;
 
 enum Axis { kAlongRow, kAlongColumn };

@@ -4,85 +4,123 @@
 namespace fatops::detail::normalization {
 namespace {
 
+template <typename Real>
 struct MergeSums {
-  template <typename Real>
-  __device__ __forceinline__ Partial<Real> operator()(const Partial<Real>& a, const Partial<Real>& b) const {
-    return {0, a.first + b.first, a.second + b.second};
+  Partial<Real> sums{};
+  Real rows = 0;  // Not counted.
+
+  __device__ __forceinline__ explicit MergeSums(const Partial<Real>& /*first*/) {}
+
+  __device__ __forceinline__ void add(const Partial<Real>& part, Real /*its_rows*/) {
+    sums = {sums.first + part.first, sums.second + part.second};
   }
+
+  __device__ __forceinline__ Partial<Real> total() const { return sums; }
 };
 
-// Calls `use(offset, feature - mean, the gradient before the activation)` for each of a thread's rows.
+// Each of a thread's rows as (feature - mean, the gradient before the activation).
 // Without a residual the activation's input is computed again, which saves keeping and reading the output. With one,
 // the first phase has written this very gradient, so the second reads that in place of two arrays.
-template <typename T, int N, typename Use>
-__device__ __forceinline__ void for_gradients(const Backward& problem, const ThreadRows<N>& rows, bool is_second_phase,
-                                              const Affine<Accumulator<T>> (&affines)[N], const Use& use) {
+template <typename T, int N, bool SecondPhase>
+class GradientRows {
   using Real = Accumulator<T>;
+
+ public:
+  __device__ __forceinline__ GradientRows(const Backward& problem, const ThreadRows<N>& rows, int count)
+      : problem_(problem),
+        is_written_(SecondPhase && problem.grad_residual != nullptr),
+        features_(problem.features, problem.channels, rows),
+        grad_(is_written_ ? problem.grad_residual : problem.grad_output,
+              is_written_ ? problem.channels : problem.grad_pitch, rows),
+        output_(is_written_ ? nullptr : problem.output, problem.channels, rows),
+        ahead_(count, [this](Loaded& loaded) { load(loaded); }) {}
+
+  template <typename Use>
+  __device__ __forceinline__ void for_each(const Affine<Real> (&affines)[N], const Use& use) {
+    ahead_.for_each([this](Loaded& loaded) { load(loaded); },
+                    [&](const Loaded& loaded) {
+                      Real centred[N], grad[N], inputs[N];
+                      widen_pack(loaded.features, centred);
+                      widen_pack(loaded.grad, grad);
+#pragma unroll
+                      for (int index = 0; index < N; ++index) centred[index] -= affines[index].mean;
+                      if (output_) {
+                        widen_pack(loaded.output, inputs);
+                        through_activation<T>(problem_, inputs, grad);
+                      } else if (!is_written_ && problem_.activation != Activation::linear) {
+#pragma unroll
+                        for (int index = 0; index < N; ++index)
+                          inputs[index] = fma(centred[index], affines[index].scale, affines[index].bias);
+                        round_to<T>(inputs);
+                        through_activation<T>(problem_, inputs, grad);
+                      }
+                      use(centred, grad);
+                    });
+  }
+
+ private:
   struct Loaded {
     Pack<T, N> features, grad, output;
   };
-  const bool is_written = is_second_phase && problem.grad_residual != nullptr;
-  const T* grads = static_cast<const T*>(is_written ? problem.grad_residual : problem.grad_output);
-  const void* output = is_written ? nullptr : problem.output;
-  const auto load = [&](int64_t offset) {
-    return Loaded{Pack<T, N>::load(static_cast<const T*>(problem.features) + offset), Pack<T, N>::load(grads + offset),
-                  load_rows<T, N>(output, offset)};
-  };
-  rows.template for_each<tuning::kBackwardRowsInFlight>(
-      is_second_phase, load, [&](int64_t offset, const Loaded& loaded) {
-        Real centred[N], grad[N], inputs[N];
-        widen_pack(loaded.features, centred);
-        widen_pack(loaded.grad, grad);
-#pragma unroll
-        for (int index = 0; index < N; ++index) centred[index] -= affines[index].mean;
-        if (output != nullptr) {
-          widen_pack(loaded.output, inputs);
-          through_activation<T>(problem, inputs, grad);
-        } else if (!is_written && problem.activation != Activation::linear) {
-#pragma unroll
-          for (int index = 0; index < N; ++index)
-            inputs[index] = fma(centred[index], affines[index].scale, affines[index].bias);
-          round_to<T>(inputs);
-          through_activation<T>(problem, inputs, grad);
-        }
-        use(offset, centred, grad);
-      });
-}
+
+  __device__ __forceinline__ void load(Loaded& loaded) {
+    loaded.features = features_.load();
+    loaded.grad = grad_.load();
+    if (output_) loaded.output = output_.load();
+  }
+
+  const Backward& problem_;
+  bool is_written_;
+  Cursor<T, N, SecondPhase> features_, grad_, output_;
+  Lookahead<tuning::kBackwardRowsInFlight, Loaded> ahead_;
+};
 
 template <typename T, int N>
-__global__ void __launch_bounds__(tuning::kThreads)
+__global__ void __launch_bounds__(tuning::kThreads, 1)
     normalize_backward_kernel(const Backward problem, const Slabs slabs) {
   using Real = Accumulator<T>;
-  __shared__ TileReduction<Real, MergeSums> reduction;
-  __shared__ Affine<Real> tile[kTile];
-  __shared__ Correction<Real> tile_corrections[kTile];
-  if (!slabs.writes) pdl_launch_dependents();
+  __shared__ TileReduction<Real, N, MergeSums<Real>> reduction;
+  __shared__ Affine<Real> tile[tuning::kMaxTile];
+  __shared__ Correction<Real> tile_corrections[tuning::kMaxTile];
   const ThreadRows<N> rows(problem, slabs);
   const int channel = slabs.first_channel() + block_thread();
-  const bool owns_channel = reduction.owns_channel(problem, slabs);
-  if (block_thread() < kTile)
-    tile[block_thread()] = owns_channel ? known_affine<Real>(problem, channel) : Affine<Real>{};
-  __syncthreads();
+  const bool owns_channel = slabs.owns_channel(problem);
+  const auto share_affine = [&] {
+    if (block_thread() < slabs.tile)
+      tile[block_thread()] = owns_channel ? known_affine<Real>(problem, channel) : Affine<Real>{};
+  };
   Affine<Real> affines[N];
+  const auto read_affines = [&] {
+    __syncthreads();
 #pragma unroll
-  for (int index = 0; index < N; ++index) affines[index] = tile[rows.column() + index];
-
+    for (int index = 0; index < N; ++index) affines[index] = tile[rows.column + index];
+  };
+  begin_launch(!slabs.reduces);
   Partial<Real> total;
   if (slabs.reduces) {
+    GradientRows<T, N, false> gradients(problem, rows, rows.count);
+    Cursor<T, N, false> grad_residual(problem.grad_residual, problem.channels, rows);
+    share_affine();
+    read_affines();
     Real sums[N] = {}, products[N] = {};
-    for_gradients<T>(problem, rows, false, affines, [&](int64_t offset, const Real(&centred)[N], const Real(&grad)[N]) {
-      if (problem.grad_residual != nullptr) store_narrowed(static_cast<T*>(problem.grad_residual) + offset, grad);
+    gradients.for_each(affines, [&](const Real(&centred)[N], const Real(&grad)[N]) {
+      if (grad_residual) grad_residual.store(grad);
 #pragma unroll
       for (int index = 0; index < N; ++index) {
         sums[index] += grad[index];
         products[index] += grad[index] * centred[index];
       }
     });
-    total = reduction.of_threads(problem, slabs, Real{0}, sums, products);
+    total = reduction.of_threads(problem, slabs, sums, products);
     if (!slabs.writes) return;
   } else {
-    total = reduction.of_slabs(problem, slabs);
+    share_affine();
+    pdl_wait();
   }
+
+  Cursor<T, N, true> grad_features(problem.grad_features, problem.channels, rows);
+  GradientRows<T, N, true> gradients(problem, rows, grad_features ? rows.count : 0);
+  if (!slabs.reduces) total = reduction.of_slabs(problem, slabs);
   if (owns_channel) {
     const Affine<Real> affine = tile[block_thread()];
     tile_corrections[block_thread()] = correction_of(problem, affine, total.first, total.second);
@@ -91,19 +129,19 @@ __global__ void __launch_bounds__(tuning::kThreads)
       problem.grad_weight.store(channel, problem.rows > 0 ? total.second * affine.inverse_deviation : 0);
     }
   }
-  __syncthreads();
-  if (problem.grad_features == nullptr || rows.count() == 0) return;
+  read_affines();
+  if (!grad_features || rows.count == 0) return;
 
   Correction<Real> corrections[N];
 #pragma unroll
-  for (int index = 0; index < N; ++index) corrections[index] = tile_corrections[rows.column() + index];
-  for_gradients<T>(problem, rows, true, affines, [&](int64_t offset, const Real(&centred)[N], Real(&grad)[N]) {
+  for (int index = 0; index < N; ++index) corrections[index] = tile_corrections[rows.column + index];
+  gradients.for_each(affines, [&](const Real(&centred)[N], Real(&grad)[N]) {
 #pragma unroll
     for (int index = 0; index < N; ++index) {
       if (problem.from_batch) grad[index] -= fma(centred[index], corrections[index].slope, corrections[index].offset);
       grad[index] *= affines[index].scale;
     }
-    store_narrowed(static_cast<T*>(problem.grad_features) + offset, grad);
+    grad_features.store(grad);
   });
 }
 

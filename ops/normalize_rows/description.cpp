@@ -1,8 +1,9 @@
 #include "core/description.h"
 
+#include "core/layout.h"
 #include "core/numeric.h"
 #include "fatops/normalize_rows.h"
-#include "fatops/sparse_conv.h"
+#include "sparse_conv/layer.h"
 
 namespace fatops::detail {
 namespace {
@@ -84,6 +85,8 @@ void infer_after_convolution(Arguments& call) {
   statistics = result(features, {4, channels}, accumulator_dtype(features.dtype));
 }
 
+bool is_ready(const View& rows) { return !rows.present() || (is_contiguous(rows) && is_aligned(rows.data, 16)); }
+
 // Without `convolved`, the norm works in place: each element is read and written by one thread.
 Status run_after_convolution(Arguments& call, const Context& context) {
   const View* in = call.input_views;
@@ -95,11 +98,20 @@ Status run_after_convolution(Arguments& call, const Context& context) {
     const KernelMap map{{in[8], in[9], call.attribute_values[5].as<bool>()}, {}, {}};
     return sparse_conv(features, kernel, {}, map, convolved, given);
   };
-  return in_turn(context, convolve, [&](const Context& given) {
-    if (is_frozen(call) && !statistics.present())
+  const bool changes_nothing = is_frozen(call) && !statistics.present();
+  const auto normalize = [&](const Context& given) {
+    if (changes_nothing)
       return normalize_rows_fused(convolved, {in[5], in[6], in[3], in[4], epsilon_of(call)}, epilogue, output, given);
     return batch_norm_rows(convolved, layer_of(call, in + 3), epilogue, statistics, output, given);
-  });
+  };
+  // With no state to change and no array to stage, the norm needs no workspace, so it is not asked beforehand.
+  if (changes_nothing && is_ready(convolved) && is_ready(output) && is_ready(epilogue.residual)) {
+    Status status = convolve(context);
+    if (!status.ok()) return status;
+    const Status later = normalize(context);
+    return later.ok() ? status : later;
+  }
+  return in_turn(context, convolve, normalize);
 }
 
 void infer_backward(Arguments& call) {
@@ -131,11 +143,13 @@ void infer_through_convolution(Arguments& call) {
 Status run_through_convolution(Arguments& call, const Context& context) {
   const View *in = call.input_views, *out = call.output_views;
   const View& grad_convolved = out[0].present() ? out[0] : in[1];
-  const KernelMap map{{in[6], {}}, {in[7], in[8], call.attribute_values[4].as<bool>()}, {in[9], in[10], in[11]}};
+  View forward = in[7];  // The gradients read only the shape of that table.
+  forward.sizes[0] = in[1].sizes[0];
+  const KernelMap map{{forward, {}}, {in[7], in[8], call.attribute_values[4].as<bool>()}, {in[9], in[10], in[11]}};
   return in_turn(
       context, [&](const Context& given) { return norm_backward(call, grad_convolved, given); },
       [&](const Context& given) {
-        return sparse_conv_backward(in[4], in[5], map, grad_convolved, {out[4], out[5], {}}, given);
+        return convolution::run_layer_backward(in[4], in[5], map, grad_convolved, in[6], {out[4], out[5], {}}, given);
       });
 }
 
@@ -185,9 +199,10 @@ Family describe_normalize_rows() {
             infer_after_convolution,
             run_after_convolution,
             true},
-           // Without `grad_convolved`, that gradient overwrites `convolved`.
+           // Without `grad_convolved`, that gradient overwrites `convolved`. `grad_shortcut` is added to
+           // `grad_features`.
            {"sparse_conv_batch_norm_backward",
-            {grad_output, convolved, statistics, optional(output), features, kernel, indices("neighbors"),
+            {grad_output, convolved, statistics, optional(output), features, kernel, optional(floats("grad_shortcut")),
              indices("reverse_neighbors"), indices("reverse_order"), indices("pair_inputs"), indices("pair_outputs"),
              indices("pair_counts")},
             joined(shared, {frozen, boolean("reverse_mirrored")}),

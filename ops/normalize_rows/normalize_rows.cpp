@@ -1,6 +1,7 @@
 #include "fatops/normalize_rows.h"
 
 #include "core/checks.h"
+#include "core/layout.h"
 #include "normalize_rows/problem.h"
 
 namespace fatops {
@@ -48,6 +49,13 @@ normalization::Problem checked_problem(const View& features, const normalization
 
 const void* rows_in(Call& call, const View& view) { return view.present() ? call.input(view).data : nullptr; }
 void* rows_out(Call& call, const View& view) { return view.present() ? call.output(view).data : nullptr; }
+
+// Such as a range of the columns of a wider array, which is what the gradient of a concatenation gives.
+bool has_aligned_rows(const View& view) {
+  constexpr int kVectorBytes = 16;
+  return view.strides[1] == 1 && is_aligned(view.data, kVectorBytes) &&
+         view.strides[0] * size_of(view.dtype) % kVectorBytes == 0;
+}
 
 Status run_forward(const char* function, normalization::Forward& problem, const View& features, const View& residual,
                    const View& output, const Context& context) {
@@ -139,8 +147,10 @@ Status batch_norm_rows_backward(const View& grad_output, const BatchNormSaved& s
 
     Call call(function, Operator::sparse_conv, features, context);
     shared.features = rows_in(call, features);
+    const bool is_in_place = has_aligned_rows(grad_output);
     const normalization::Backward problem{shared,
-                                          rows_in(call, grad_output),
+                                          is_in_place ? grad_output.data : rows_in(call, grad_output),
+                                          is_in_place ? grad_output.strides[0] : shared.channels,
                                           activates ? rows_in(call, saved.output) : nullptr,
                                           rows_out(call, gradients.features),
                                           rows_out(call, gradients.residual),

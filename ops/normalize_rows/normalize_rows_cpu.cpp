@@ -49,9 +49,10 @@ class Rows {
     if (problem.from_batch)
       sum_blocks([&](int64_t begin, int64_t end, int first) { return moments(begin, end, first); });
     for (int channel = 0; channel < problem.channels; ++channel) {
-      const auto [mean, variance] = problem.from_batch ? batch_moments(channel) : known_moments<Real>(problem, channel);
-      record_statistics(problem, channel, mean, variance);
-      keep(channel, affine_of(problem, channel, mean, variance));
+      const LayerChannel<Real> layer = layer_channel<Real>(problem, channel);
+      const Moments<Real> moments = problem.from_batch ? batch_moments(channel) : layer.moments;
+      record_statistics(problem, channel, moments, layer);
+      keep(channel, affine_of(problem, moments, layer.learned));
     }
     if (problem.output == nullptr) return;
     for_vectors([&](int64_t row, int first) {
@@ -88,9 +89,10 @@ class Rows {
     V first, second;
   };
 
-  V read(const void* array, int64_t row, int first) const {
-    return load(static_cast<const T*>(array) + row * problem_.channels + first, problem_.channels - first);
+  V read(const void* array, int64_t pitch, int64_t row, int first) const {
+    return load(static_cast<const T*>(array) + row * pitch + first, problem_.channels - first);
   }
+  V read(const void* array, int64_t row, int first) const { return read(array, problem_.channels, row, first); }
   void write(void* array, int64_t row, int first, V value) const {
     store(static_cast<T*>(array) + row * problem_.channels + first, value, problem_.channels - first);
   }
@@ -115,7 +117,7 @@ class Rows {
 
   V before_activation(const Backward& problem, V difference, int64_t row, int first) const {
     const V input = problem.output != nullptr ? read(problem.output, row, first) : normalised(difference, first);
-    return through_activation(input, read(problem.grad_output, row, first));
+    return through_activation(input, read(problem.grad_output, problem.grad_pitch, row, first));
   }
 
   void keep(int channel, const Affine<Real>& affine) const {

@@ -1,4 +1,4 @@
-// Checked calls of batch normalisation. Arrays of rows are contiguous, and all of one dtype.
+// Checked calls of batch normalisation. Arrays of rows are of one dtype, and contiguous unless they have a pitch.
 #pragma once
 
 #include <cmath>
@@ -52,34 +52,21 @@ struct Forward : Problem {
 
 struct Backward : Problem {
   const void* grad_output;
+  int64_t grad_pitch;  // Elements from one of its rows to the next.
   const void* output;
   void* grad_features;
   void* grad_residual;
   PerChannel grad_weight, grad_bias;
 };
 
-// normalised = (feature - mean) * scale + bias. Both passes take it from here, so they agree on its sign.
-template <typename Real>
-struct Affine {
-  Real mean, inverse_deviation, scale, bias;
-};
-
-template <typename Real>
-FATOPS_INLINE Affine<Real> affine_of(const Problem& problem, int channel, Real mean, Real variance) {
-  const Real widened = variance + static_cast<Real>(problem.epsilon);
-  Real inverse = 1;
-  if constexpr (std::is_same_v<Real, float>) {
-    inverse /= sqrtf(widened);
-  } else {
-    inverse /= sqrt(widened);
-  }
-  const Statistics& given = problem.statistics;
-  return {mean, inverse, inverse * given.weight.load<Real>(channel, 1), given.bias.load<Real>(channel)};
-}
-
 template <typename Real>
 struct Moments {
   Real mean, variance;
+};
+
+template <typename Real>
+struct Learned {
+  Real weight, bias;
 };
 
 template <typename Real>
@@ -88,25 +75,63 @@ FATOPS_INLINE Moments<Real> known_moments(const Problem& problem, int channel) {
 }
 
 template <typename Real>
-FATOPS_INLINE Affine<Real> known_affine(const Problem& problem, int channel) {
-  const Moments<Real> known = known_moments<Real>(problem, channel);
-  return affine_of(problem, channel, known.mean, known.variance);
+FATOPS_INLINE Learned<Real> learned_of(const Problem& problem, int channel) {
+  return {problem.statistics.weight.load<Real>(channel, 1), problem.statistics.bias.load<Real>(channel)};
 }
 
-// Writes one channel's share of everything but the output.
+// normalised = (feature - mean) * scale + bias. Both passes take it from here, so they agree on its sign.
 template <typename Real>
-FATOPS_INLINE void record_statistics(const Forward& problem, int channel, Real mean, Real variance) {
+struct Affine {
+  Real mean, inverse_deviation, scale, bias;
+};
+
+template <typename Real>
+FATOPS_INLINE Affine<Real> affine_of(const Problem& problem, const Moments<Real>& moments,
+                                     const Learned<Real>& learned) {
+  const Real widened = moments.variance + static_cast<Real>(problem.epsilon);
+  Real inverse = 1;
+  if constexpr (std::is_same_v<Real, float>) {
+    inverse /= sqrtf(widened);
+  } else {
+    inverse /= sqrt(widened);
+  }
+  return {moments.mean, inverse, inverse * learned.weight, learned.bias};
+}
+
+template <typename Real>
+FATOPS_INLINE Affine<Real> known_affine(const Problem& problem, int channel) {
+  return affine_of(problem, known_moments<Real>(problem, channel), learned_of<Real>(problem, channel));
+}
+
+// All that the forward pass reads of one channel, so that a GPU waits for memory only once.
+template <typename Real>
+struct LayerChannel {
+  Moments<Real> moments;  // The known ones, or the running ones for the thread that `records` them.
+  Learned<Real> learned;
+};
+
+template <typename Real>
+FATOPS_INLINE LayerChannel<Real> layer_channel(const Forward& problem, int channel, bool records = true) {
+  const bool updates = problem.from_batch && records;
+  const PerChannel mean = updates ? problem.running_mean : problem.statistics.mean;
+  const PerChannel variance = updates ? problem.running_variance : problem.statistics.variance;
+  return {{mean.load<Real>(channel), variance.load<Real>(channel)}, learned_of<Real>(problem, channel)};
+}
+
+// Writes all that one channel gives but the output.
+template <typename Real>
+FATOPS_INLINE void record_statistics(const Forward& problem, int channel, const Moments<Real>& used,
+                                     const LayerChannel<Real>& layer) {
   if (!problem.saved.mean.values) return;
-  problem.saved.mean.store(channel, mean);
-  problem.saved.variance.store(channel, variance);
-  problem.saved.weight.store(channel, problem.statistics.weight.load<Real>(channel, 1));
-  problem.saved.bias.store(channel, problem.statistics.bias.load<Real>(channel));
+  problem.saved.mean.store(channel, used.mean);
+  problem.saved.variance.store(channel, used.variance);
+  problem.saved.weight.store(channel, layer.learned.weight);
+  problem.saved.bias.store(channel, layer.learned.bias);
   if (!problem.from_batch || problem.rows == 0) return;
-  const auto share = static_cast<Real>(problem.momentum), rows = static_cast<Real>(problem.rows);
-  const Real unbiased = variance * (rows / greater<Real>(rows - 1, 1));
-  problem.running_mean.store(channel, (1 - share) * problem.running_mean.load<Real>(channel) + share * mean);
-  problem.running_variance.store(channel,
-                                 (1 - share) * problem.running_variance.load<Real>(channel) + share * unbiased);
+  const auto momentum = static_cast<Real>(problem.momentum), rows = static_cast<Real>(problem.rows);
+  const Real unbiased = used.variance * (rows / greater<Real>(rows - 1, 1));
+  problem.running_mean.store(channel, (1 - momentum) * layer.moments.mean + momentum * used.mean);
+  problem.running_variance.store(channel, (1 - momentum) * layer.moments.variance + momentum * unbiased);
 }
 
 // With g the gradient before the activation:  grad_features = (g - offset - (feature - mean) * slope) * scale.

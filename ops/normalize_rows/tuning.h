@@ -3,19 +3,23 @@
 
 namespace fatops::detail::normalization::tuning {
 
-// Times are microseconds on an H200, forward / backward, in fp16 with a ReLU and replayed from a graph. Other GPUs take
+// Times are microseconds on an H100, forward / backward, in fp16 with a ReLU and replayed from a graph. Other GPUs take
 // the same values.
 
-// Not varied. With them [331872, 96] takes 63 / 99, which is 3.0 and 3.2 TB/s.
+// One block fills a multiprocessor's registers. [332000, 96] takes 77 / 138, which is 2.5 and 2.3 TB/s.
 constexpr int kThreads = 512;
+// That array takes 82 forward with 2 and 77 with 6; backward, 139 with 2 and 143 with 4.
 constexpr int kForwardRowsInFlight = 4;
-constexpr int kBackwardRowsInFlight = 4;
-// [41484, 96] takes 12.8 / 15.2 with one, and 20.9 / 21.8 with two; [331872, 96] takes 76 / 108 with two.
-constexpr int kBlocksPerSm = 1;
-// [2000, 256] takes 10.2 / 9.1 with 128, 10.9 / 7.6 with 256, 11.8 / 9.1 with 512, and 13.9 / 12.6 with 1024.
-constexpr int kMinSlabRows = 256;
-// Of 256 channels, 1000 rows take 9.6 / 11.2 in one launch and 11.1 / 7.9 in two, and 2000 rows 13.3 / 17.6 and
-// 10.9 / 7.6. A second launch also costs the host about 4.
+constexpr int kBackwardRowsInFlight = 3;
+// Wide tiles read whole cache lines, and narrow ones have fewer partial results to merge. With a residual, in tiles of
+// 32, 64 and 128 channels, [60000, 256] takes 50 / 90, 46 / 88 and 47 / 86, and [7000, 128] takes 8.7 / 9.0, 9.6 / 11.1
+// and 12.2 / 12.4. [332000, 96] takes 105 / 180 in tiles of 32, and 95 / 177 in one.
+constexpr int kMinElementsForWideTiles = 1 << 22;
+constexpr int kMaxTile = 128;
+// [2000, 256] takes 8.3 / 8.3 with 1, 7.8 / 8.6 with 2, and 7.7 / 10.4 with 4.
+constexpr int kMinRowsPerThread = 2;
+// Of 256 channels, 1000 rows take 8.6 / 12.8 in one launch and 7.4 / 8.4 in two, and 2000 rows 12.0 / 21.5 and
+// 7.8 / 8.6. A second launch also costs the host about 4.
 constexpr int kMaxRowsForOneLaunch = 1024;
 
 // The CPU's are not measured. A block is read twice, so it should fit the L2 cache, and it is summed in fp32.

@@ -6,7 +6,8 @@
 
 namespace fatops::detail::points {
 
-// Small blocks, since a block of ball query lasts as long as its slowest centre.
+// Small blocks, since a block of ball query lasts as long as its slowest centre. ball_27648_in_4096 takes 34.6 us,
+// and 35.3 with 256.
 constexpr int kQueryThreads = 128;
 
 // The points that a sampling thread keeps in registers. Every warp repeats the choice among the candidates, so fewer
@@ -16,6 +17,7 @@ constexpr int kPointsPerThread = 12;
 // The points beyond those that it loads at once.
 constexpr int kRestPerThread = 4;
 
+// 2,048 picks of 20,000 points take 661 us, 836 with at least 256 threads, and 663 with at most 256.
 constexpr int kLeastSamplingThreads = 128;
 constexpr int kMostSamplingThreads = 512;
 

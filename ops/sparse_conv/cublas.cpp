@@ -15,6 +15,11 @@ template <typename Real>
 using Gemm = int (*)(Handle, int transposes_a, int transposes_b, int m, int n, int k, const Real* alpha, const void* a,
                      int lda, const void* b, int ldb, const Real* beta, void* c, int ldc);
 
+using BatchedGemm = int (*)(Handle, int transposes_a, int transposes_b, int m, int n, int k, const void* alpha,
+                            const void* a, int a_type, int lda, long long a_stride, const void* b, int b_type, int ldb,
+                            long long b_stride, const void* beta, void* c, int c_type, int ldc, long long c_stride,
+                            int count, int arithmetic, int algorithm);
+
 // Each function returns 0 on success.
 struct Api {
   int (*context_id)(void* context, unsigned long long* id);
@@ -24,6 +29,7 @@ struct Api {
   int (*set_workspace)(Handle, void* workspace, size_t bytes);
   Gemm<float> sgemm;
   Gemm<double> dgemm;
+  BatchedGemm batched_gemm;
 };
 
 template <typename Function>
@@ -46,12 +52,12 @@ std::optional<Api> load_api() {
   void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
   void* cublas = driver != nullptr ? open_cublas() : nullptr;
   Api api{};
-  const bool is_whole = cublas != nullptr && find(driver, "cuCtxGetId", api.context_id) &&
-                        find(driver, "cuThreadExchangeStreamCaptureMode", api.exchange_capture_mode) &&
-                        find(cublas, "cublasCreate_v2", api.create) &&
-                        find(cublas, "cublasSetStream_v2", api.set_stream) &&
-                        find(cublas, "cublasSetWorkspace_v2", api.set_workspace) &&
-                        find(cublas, "cublasSgemm_v2", api.sgemm) && find(cublas, "cublasDgemm_v2", api.dgemm);
+  const bool is_whole =
+      cublas != nullptr && find(driver, "cuCtxGetId", api.context_id) &&
+      find(driver, "cuThreadExchangeStreamCaptureMode", api.exchange_capture_mode) &&
+      find(cublas, "cublasCreate_v2", api.create) && find(cublas, "cublasSetStream_v2", api.set_stream) &&
+      find(cublas, "cublasSetWorkspace_v2", api.set_workspace) && find(cublas, "cublasSgemm_v2", api.sgemm) &&
+      find(cublas, "cublasDgemm_v2", api.dgemm) && find(cublas, "cublasGemmStridedBatchedEx", api.batched_gemm);
   return is_whole ? std::optional(api) : std::nullopt;
 }
 
@@ -110,6 +116,11 @@ int multiply(Gemm<Real> gemm, Handle handle, const GatherProblem& problem) {
               problem.a.pitch, &zero, problem.d.data, problem.d.pitch);
 }
 
+// As `cudaDataType` numbers them.
+int type_number(DType dtype) {
+  return dtype == DType::f32 ? 0 : dtype == DType::f64 ? 1 : dtype == DType::f16 ? 2 : 14;
+}
+
 }  // namespace
 
 bool has_cublas() { return Cublas::instance().is_usable(); }
@@ -118,6 +129,24 @@ void cublas_gemm(const GatherProblem& problem, DType dtype, void* workspace, int
   Cublas::instance().queue(stream, workspace, workspace_bytes, [&](const Api& api, Handle handle) {
     return dtype == DType::f64 ? multiply(api.dgemm, handle, problem) : multiply(api.sgemm, handle, problem);
   });
+}
+
+void cublas_products(const DenseProducts& products, bool allows_tf32, void* workspace, int64_t workspace_bytes,
+                     void* stream) {
+  constexpr int kFp32 = 68, kFp64 = 70, kTf32 = 77, kDefaultAlgorithm = -1;  // From cublas_api.h.
+  const DenseProducts::Matrices &a = products.a, &b = products.b, &d = products.d;
+  const int type = type_number(products.dtype);
+  const auto queue = [&](auto one, int arithmetic) {
+    const decltype(one) beta = products.adds ? 1 : 0;
+    Cublas::instance().queue(stream, workspace, workspace_bytes, [&](const Api& api, Handle handle) {
+      return api.batched_gemm(handle, b.is_transposed ? 1 : 0, a.is_transposed ? 1 : 0, products.n, products.m,
+                              products.k, &one, b.data, type, b.pitch, b.stride, a.data, type, a.pitch, a.stride, &beta,
+                              d.data, type_number(products.result_dtype), d.pitch, d.stride, products.count, arithmetic,
+                              kDefaultAlgorithm);
+    });
+  };
+  if (products.dtype == DType::f64) return queue(1.0, kFp64);
+  queue(1.0F, products.dtype == DType::f32 && allows_tf32 ? kTf32 : kFp32);
 }
 
 }  // namespace fatops::detail::convolution

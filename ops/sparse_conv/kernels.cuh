@@ -7,14 +7,13 @@
 
 namespace fatops::detail::convolution {
 
-// What the kernels need for split-K of the gather. See split_k.cuh.
-struct SplitK {
-  int tiles = 0;
-  SplitKPlan plan;
-  uint8_t* offset_counts = nullptr;  // [tiles, rounded up to 4]: the offsets that some row of each tile has.
-  unsigned* arrivals = nullptr;      // [slots, tiles along N]: 0 before a launch, and again after it.
-  float4* partials = nullptr;        // [slots, tiles along N, a block's accumulators]
-  bool is_scheduled = false;  // The caller has counted the tiles' offsets. Otherwise the kernel just before does.
+// How the gather's blocks divide its tiles. See tile_scheduler.cuh.
+struct TileSchedule {
+  SchedulePlan plan;
+  uint32_t* masks = nullptr;     // For stream-K, the offsets that some row of each tile has.
+  unsigned* counters = nullptr;  // A ticket for each tile along N, and then flags. 0 before a launch, and after it.
+  float4* partials = nullptr;    // [tiles along N, workers, a block's accumulators]
+  bool is_ready = false;         // The caller has set the masks and counters. Otherwise the kernel just before does.
 };
 
 // The forward pass or the features' gradient, on the tensor cores of sm_80 and later.
@@ -30,28 +29,41 @@ class TensorGather {
   GatherProblem problem_;
   Packing a_;
   Packing b_;
-  SplitK split_k_;
+  TileSchedule schedule_;
   bool follows_layer_;
 };
 
-// The same for every image and dtype. `problem.b` is [volume, k, n].
+// What `TensorGather` runs if the plan is narrow.
+void launch_narrow_gather(const GatherProblem& problem, const GatherPlan& plan, Grid grid, const Call& call);
+
+// A gather of at most `kThinGatherN` columns, with no epilogue. `problem.b` is [volume, n, k], and `k` is whole runs.
+void launch_thin_gather(const GatherProblem& problem, DType dtype, PdlChain& chain, const Call& call);
+
+// A gather for every image and dtype. `problem.b` is [volume, k, n].
 void launch_portable_gather(const GatherProblem& problem, DType dtype, const GatherPlan& plan, const Call& call);
 
 // How the blocks of the weight's gradient cut the pair lists, and where they leave their sums.
 struct PairSlices {
   int most;                 // Of all the lists together.
   int* starts;              // [volume + 1] gets each offset's first slice, and then the number of slices.
-  void* partials;           // [slices, in_channels, out_channels], in the accumulator type.
+  void* partials;           // [slices, slot_elements], in the accumulator type.
   bool operands_are_ready;  // Otherwise the kernel just before may write them.
 };
+
+// A slice's sums are [in_channels, out_channels], and start at a whole vector.
+FATOPS_INLINE int64_t slot_elements(const WeightProblem& problem) {
+  return round_up(problem.in_channels * problem.out_channels, 4);
+}
+
+// Which of the call's kernels for the features' gradient may run beside those for the weight's.
+enum class Overlap : uint8_t { none, with_previous, with_next };
 
 // The gradients of the weight and the bias.
 class WeightGradient {
  public:
   WeightGradient(const WeightProblem& problem, const WeightPlan& plan, Call& call);
 
-  // After the features' gradient, its slices fill the multiprocessors that the last tiles of that leave idle.
-  void run(const Call& call, PdlChain& chain, bool follows_tensor_gather) const;
+  void run(const Call& call, PdlChain& chain, Overlap overlap) const;
 
  private:
   const WeightProblem& problem_;

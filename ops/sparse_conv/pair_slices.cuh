@@ -4,12 +4,16 @@
 // sorted by row, so all blocks then move down the rows together, and find each other's rows in the L2 cache.
 #pragma once
 
+#include <cmath>
+
 #include "sparse_conv/kernels.cuh"
+#include "sparse_conv/weight_tuning.h"
 
 namespace fatops::detail::convolution {
 
 class PairSlice {
-  static constexpr int kTurn = tuning::kPairsPerTurn;
+  static constexpr int kTurn = kWarpSize;
+  static_assert(tuning::kMinPairsPerSlice >= 2 * kTurn, "every slice has a turn, however its number is rounded");
 
  public:
   PairSlice() = default;
@@ -19,48 +23,100 @@ class PairSlice {
       : first_(int64_t{offset} * problem.capacity + int64_t{index} * kTurn),
         remaining_(problem.count(offset) - index * kTurn),
         period_(count * kTurn),
-        length_(ceil_div(remaining_, period_) * kTurn) {}
+        length_(static_cast<int>(ceil_div(remaining_, period_) * kTurn)) {}
 
   // In whole turns.
   __device__ __forceinline__ int length() const { return length_; }
 
-  // The (input row, output row) at `position` of this slice, or two negative numbers.
-  __device__ __forceinline__ int2 pair_at(const WeightProblem& problem, int position) const {
-    const int64_t at = int64_t{position / kTurn} * period_ + position % kTurn;
-    return at < remaining_ ? make_int2(__ldg(problem.inputs + first_ + at), __ldg(problem.outputs + first_ + at))
-                           : make_int2(-1, -1);
+  // Where `position` of this slice lies in the list, counted from the slice's first pair.
+  __device__ __forceinline__ unsigned place_of(unsigned position) const {
+    return position / kTurn * period_ + position % kTurn;
   }
 
-  static __device__ __forceinline__ bool is_inside(const WeightProblem& problem, int2 pair) {
-    return within(pair.x, problem.feature_rows) && within(pair.y, problem.grad_rows);
+  __device__ __forceinline__ bool has_turn(unsigned place) const { return place / kTurn * kTurn < remaining_; }
+
+  // The (input row, output row) there, or two negative numbers.
+  __device__ __forceinline__ int2 pair_in(const WeightProblem& problem, unsigned place) const {
+    const int64_t at = first_ + place;
+    return place < remaining_ ? make_int2(__ldg(problem.inputs + at), __ldg(problem.outputs + at)) : make_int2(-1, -1);
   }
 
-  // For the whole block. Fetches a batch of (input row, output row) ahead of the gathers, so that they need not wait.
-  template <int Threads, int Batch>
-  __device__ __forceinline__ void load_pairs(const WeightProblem& problem, int first, int2 (&pairs)[Batch]) const {
-    __syncthreads();
-#pragma unroll
-    for (int position = block_thread(); position < Batch; position += Threads) {
-      const int2 pair = pair_at(problem, first + position);
-      pairs[position] = is_inside(problem, pair) ? pair : make_int2(-1, -1);
-    }
-    __syncthreads();
+  __device__ __forceinline__ int2 pair_at(const WeightProblem& problem, unsigned position) const {
+    return pair_in(problem, place_of(position));
+  }
+
+  // A pair with a row outside its operand counts as missing.
+  static __device__ __forceinline__ int2 checked(const WeightProblem& problem, int2 pair) {
+    return within(pair.x, problem.feature_rows) && within(pair.y, problem.grad_rows) ? pair : make_int2(-1, -1);
   }
 
  private:
-  int64_t first_ = 0;
-  int remaining_ = 0;  // Of the list, from `first_`.
-  int period_ = 0;
-  int length_ = 0;
+  int64_t first_;
+  unsigned remaining_;  // Of the list, from `first_`.
+  unsigned period_;
+  int length_;
 };
 
-// For the whole warp: the length of slices with which the lists have at most `slices.most` together.
-__device__ __forceinline__ int slice_length(const WeightProblem& problem, const PairSlices& slices) {
-  int64_t total = 0;
-  FATOPS_KEEP_LOOP
-  for (int offset = warp_lane(); offset < problem.volume; offset += kWarpSize) total += problem.count(offset);
-  const int64_t even = ceil_div<int64_t>(sum_over_lanes(total), slices.most - problem.volume);
-  return round_up(greater(static_cast<int>(lesser<int64_t>(even, problem.capacity)), 1), tuning::kPairsPerTurn);
+// Feeds a mainloop with `TileK` pairs a step. They are fetched a batch ahead of their use, one by each thread, so the
+// gathers never wait for their indices. From the fourth step on, a barrier must come before each.
+template <int Threads, int TileK>
+class PairQueue {
+  static_assert(Threads % TileK == 0 && Threads / TileK >= 4);
+
+ public:
+  using Storage = int2[2 * Threads];
+
+  // For the whole block.
+  __device__ __forceinline__ PairQueue(const WeightProblem& problem, const PairSlice& slice, Storage& pairs)
+      : problem_(problem), slice_(slice), pairs_(pairs), fetched_(slice.pair_at(problem, block_thread())) {
+    refill();
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ int steps() const { return ceil_div(slice_.length(), TileK); }
+
+  // The next step's pairs.
+  __device__ __forceinline__ const int2* next() {
+    const int2* step = pairs_ + position_ % (2 * Threads);
+    position_ += TileK;
+    if (position_ % Threads == 0) refill();
+    return step;
+  }
+
+ private:
+  __device__ __forceinline__ void refill() {
+    const int2 pair = fetched_;
+    fetched_ = slice_.pair_at(problem_, position_ + Threads + threadIdx.x);
+    pairs_[position_ % (2 * Threads) + threadIdx.x] = PairSlice::checked(problem_, pair);
+  }
+
+  const WeightProblem& problem_;
+  const PairSlice& slice_;
+  Storage& pairs_;
+  int2 fetched_;
+  unsigned position_ = 0;
+};
+
+__device__ __forceinline__ int slices_of_list(int pairs, float slices_per_pair) {
+  return static_cast<int>(ceilf(static_cast<float>(pairs) * slices_per_pair));
+}
+
+// For the whole warp: the finest cut with which the lists have at most `slices.most` slices together. Each list rounds
+// its number up, so reserving one slice for each is safe, and about half as many is usually enough. Each pair of lanes
+// tries one size of the reserve.
+__device__ __forceinline__ float slices_per_pair(const WeightProblem& problem, const PairSlices& slices) {
+  constexpr int kTries = kWarpSize / 2;
+  const auto sum_over_lists = [&](auto sum, const auto& term) {
+#pragma unroll 7
+    for (int offset = warp_lane() % 2; offset < problem.volume; offset += 2) sum += term(problem.count(offset));
+    return sum_over_lanes(sum, 2);
+  };
+  const auto total = static_cast<float>(sum_over_lists(int64_t{0}, [](int pairs) { return pairs; }));
+  const int reserve = problem.volume - problem.volume * (warp_lane() / 2) / kTries;
+  const float own =
+      fminf(static_cast<float>(slices.most - reserve) / fmaxf(total, 1), 1.0F / tuning::kMinPairsPerSlice);
+  const int needed = sum_over_lists(0, [&](int pairs) { return slices_of_list(pairs, own); });
+  return __shfl_sync(kWholeWarp, own, __popc(__ballot_sync(kWholeWarp, needed <= slices.most)) - 1);
 }
 
 __device__ __forceinline__ int sum_of_earlier_lanes(int own) {
@@ -72,45 +128,52 @@ __device__ __forceinline__ int sum_of_earlier_lanes(int own) {
   return through - own;
 }
 
-// What one block sums.
+// What one block sums. It lives in shared memory, and so takes no registers from the mainloop.
 struct WeightTile {
-  int slot;  // Of its partial sums: the slice's number among those of all the lists.
+  PairSlice slice;  // Empty for a block beyond the last slice.
+  int slot;         // Of its partial sums: the slice's number among those of all the lists.
   int first_row;
   int first_column;
-  PairSlice slice;  // Empty for a block beyond the last slice.
 
-  // For the whole warp.
-  __device__ __forceinline__ WeightTile(const WeightProblem& problem, const PairSlices& slices, int tile_m,
-                                        int tile_n) {
-    const unsigned tiles_n = ceil_div(problem.out_channels, tile_n);
-    const unsigned tiles = ceil_div(problem.in_channels, tile_m) * tiles_n;
-    slot = static_cast<int>(blockIdx.x / tiles);
-    first_row = static_cast<int>(blockIdx.x % tiles / tiles_n * tile_m);
-    first_column = static_cast<int>(blockIdx.x % tiles_n * tile_n);
+  // For the whole block.
+  __device__ __forceinline__ void find(const WeightProblem& problem, const PairSlices& slices, int tile_m, int tile_n) {
     if (!slices.operands_are_ready) pdl_wait();
     pdl_launch_dependents();
-    // Only the GPU knows the lists' lengths. Every warp cuts them alike, a list to a lane, which saves a launch.
-    const int length = slice_length(problem, slices);
-    const bool lists_starts = global_thread() < kWarpSize;
-    FATOPS_KEEP_LOOP
-    for (int first = 0, before = 0; first <= problem.volume && (before <= slot || lists_starts); first += kWarpSize) {
-      const int offset = first + warp_lane();
-      const int own = offset < problem.volume ? ceil_div(problem.count(offset), length) : 0;
-      const int start = before + sum_of_earlier_lanes(own);
-      if (lists_starts && offset <= problem.volume) slices.starts[offset] = start;
-      if (const unsigned holder = __ballot_sync(kWholeWarp, within(slot - start, own)); holder != 0) {
-        const int lane = __ffs(static_cast<int>(holder)) - 1;
-        slice = {problem, first + lane, slot - __shfl_sync(kWholeWarp, start, lane),
-                 __shfl_sync(kWholeWarp, own, lane)};
+    if (block_warp() == 0) {
+      const unsigned tiles_n = ceil_div(problem.out_channels, tile_n);
+      const unsigned tiles = ceil_div(problem.in_channels, tile_m) * tiles_n;
+      if (warp_lane() == 0) {
+        *this = {{},
+                 static_cast<int>(blockIdx.x / tiles),
+                 static_cast<int>(blockIdx.x % tiles / tiles_n * tile_m),
+                 static_cast<int>(blockIdx.x % tiles_n * tile_n)};
       }
-      before = __shfl_sync(kWholeWarp, start + own, kWarpSize - 1);
+      __syncwarp();
+      cut_lists(problem, slices);
     }
+    __syncthreads();
   }
 
   // The partial sums of one input channel.
   template <typename Real>
   __device__ __forceinline__ Real* partials(const WeightProblem& problem, const PairSlices& slices, int row) const {
-    return static_cast<Real*>(slices.partials) + (int64_t{slot} * problem.in_channels + row) * problem.out_channels;
+    return static_cast<Real*>(slices.partials) + slot * slot_elements(problem) + int64_t{row} * problem.out_channels;
+  }
+
+ private:
+  // Only the GPU knows the lists' lengths. Every block cuts them alike, a list to a lane, which saves a launch.
+  __device__ __forceinline__ void cut_lists(const WeightProblem& problem, const PairSlices& slices) {
+    const float rate = slices_per_pair(problem, slices);
+    const bool lists_starts = blockIdx.x == 0;
+    FATOPS_KEEP_LOOP
+    for (int first = 0, before = 0; first <= problem.volume && (before <= slot || lists_starts); first += kWarpSize) {
+      const int offset = first + warp_lane();
+      const int own = offset < problem.volume ? slices_of_list(problem.count(offset), rate) : 0;
+      const int start = before + sum_of_earlier_lanes(own);
+      if (lists_starts && offset <= problem.volume) slices.starts[offset] = start;
+      if (within(slot - start, own)) slice = {problem, offset, slot - start, own};
+      before = __shfl_sync(kWholeWarp, start + own, kWarpSize - 1);
+    }
   }
 };
 

@@ -2,13 +2,11 @@
 
 #include <string_view>
 
+#include "sparse_conv/tuning.h"
+#include "sparse_conv/weight_tuning.h"
+
 namespace fatops::detail::convolution {
 namespace {
-
-bool has_wgmma(const Gpu& gpu) {
-  const std::string_view image = gpu.image.name;
-  return image == "sm_90a" || image == "compute_90a";
-}
 
 int per_chunk(DType dtype) { return kChunkBytes / static_cast<int>(size_of(dtype)); }
 
@@ -31,81 +29,173 @@ int portable_tile_n(DType dtype, int n) {
   return size_of(dtype) == 2 && n > 64 ? 128 : size_of(dtype) <= 4 && n > 32 ? 64 : 32;
 }
 
+// The stages that fit when `blocks` share a multiprocessor.
+int stages_with(int blocks, int stage_bytes, int table_bytes, const Gpu& gpu) {
+  constexpr int kReservedBytes = 1024;  // CUDA keeps these for each block.
+  const int per_block = (gpu.shared_bytes_per_block + kReservedBytes) / blocks - kReservedBytes;
+  return (per_block - kStageAlignment - table_bytes) / stage_bytes;
+}
+
 // The most stages with which `blocks` still share a multiprocessor. Occupancy gives way if they are under `min_stages`.
 int count_stages(int stage_bytes, int table_bytes, int blocks, int min_stages, const Gpu& gpu) {
-  constexpr int kReservedBytes = 1024;  // CUDA keeps these for each block.
-  const auto stages_with = [&](int sharing) {
-    const int per_block = (gpu.shared_bytes_per_block + kReservedBytes) / sharing - kReservedBytes;
-    return (per_block - kStageAlignment - table_bytes) / stage_bytes;
-  };
-  while (blocks > 1 && stages_with(blocks) < min_stages) --blocks;
-  return greater(lesser(stages_with(blocks), tuning::kMaxStages), 2);
+  while (blocks > 1 && stages_with(blocks, stage_bytes, table_bytes, gpu) < min_stages) --blocks;
+  return greater(lesser(stages_with(blocks, stage_bytes, table_bytes, gpu), tuning::kMaxStages), 2);
 }
 
-// The widest tile reads the least, unless it is mostly empty or leaves multiprocessors idle, as coarse levels can.
-int gather_tile_n(int n, int busy_tiles, int widest, const Gpu& gpu) {
-  int tile_n = widest;
-  const auto is_wasteful = [&] {
-    const int64_t blocks = int64_t{busy_tiles} * ceil_div(n, tile_n);
-    return 4 * round_up(n, tile_n / 2) <= 3 * round_up(n, tile_n) || (tile_n > 64 && 2 * blocks <= gpu.multiprocessors);
-  };
-  while (tile_n > 32 && is_wasteful()) tile_n /= 2;
-  return tile_n;
-}
+// Plans the gather on the tensor cores.
+class GatherPlanner {
+ public:
+  GatherPlanner(const Problem& problem, Math math, const Gpu& gpu)
+      : problem_(problem),
+        gather_(problem.gather),
+        gpu_(gpu),
+        math_(math),
+        uses_wgmma_(has_wgmma(gpu) && math != Math::split_tf32),
+        chunks_(ceil_div(gather_.k, per_chunk(problem.dtype))),
+        steps_(ceil_div<int64_t>(int64_t{gather_.volume} * chunks_, kStepChunks)),
+        tiles_(ceil_div(gather_.m, kGatherTileM)),
+        busy_tiles_(problem.expected_m > 0 ? ceil_div(problem.expected_m, kGatherTileM) : tiles_) {}
 
-SplitKPlan plan_split_k(const Problem& problem, const GatherPlan& plan, int busy_tiles, const Gpu& gpu) {
-  const tuning::SplitKPolicy policy = plan.math == Math::split_tf32 ? tuning::kSplitKSplitTf32
-                                      : plan.math == Math::tf32     ? tuning::kSplitKTf32
-                                                                    : tuning::kSplitK16Bit;
-  const int volume = problem.gather.volume;
-  const int wave = gpu.multiprocessors * tuning::gather_blocks_per_sm(plan.tile_n) / plan.tiles_n;
-  const int chunks = ceil_div(problem.gather.k, per_chunk(problem.dtype));
-  const int min_steps =
-      problem.schedule != nullptr ? lesser(policy.min_steps, tuning::kMinScheduledSteps) : policy.min_steps;
-  const int min_offsets = ceil_div(min_steps * kLineBytes / kChunkBytes, chunks);
-  if (!allows_split_k(plan.tiles_m, volume) || volume < 2 * min_offsets || busy_tiles > policy.max_waves * wave)
-    return {};
-  const int extra = lesser(static_cast<int>(policy.extra_waves * wave), ceil_div(busy_tiles * volume, min_offsets));
-  const int wanted = lesser(static_cast<int>(policy.slot_waves * wave), extra + lesser(extra, busy_tiles));
-  const int64_t slot_bytes = int64_t{plan.tiles_n} * plan.tile_n * kGatherTileM * int64_t{sizeof(float)};
-  const auto slots = static_cast<int>(lesser<int64_t>(wanted, problem.max_partial_bytes / slot_bytes));
-  if (slots < 2 || (slots < wanted && slots < tuning::kMinSlotWaves * wave)) return {};
-  return {lesser(extra, slots), slots, min_offsets};
-}
+  GatherPlan plan() const {
+    if (const GatherPlan narrow = plan_narrow(); narrow.is_narrow) return narrow;
+    const GatherPlan split = plan_tiles(true);
+    return split.schedule.kind == Scheduling::stream_k ? split : plan_tiles(false);
+  }
+
+ private:
+  static constexpr int kStepChunks = kLineBytes / kChunkBytes;
+
+  GatherPlan start_plan(int tile_n) const {
+    GatherPlan plan;
+    plan.math = math_;
+    plan.tile_n = tile_n;
+    plan.tiles_m = tiles_;
+    plan.tiles_n = ceil_div(gather_.n, tile_n);
+    return plan;
+  }
+
+  GatherPlan plan_narrow() const {
+    const bool suits = gather_.volume == 1 || gather_.volume > kOffsetsPerPass ||
+                       (math_ == Math::split_tf32 && busy_tiles_ > tuning::kMinNarrowTilesPerSm * gpu_.multiprocessors);
+    const int64_t bytes = kNarrowHeaderBytes + int64_t{gather_.volume} * chunks_ * kNarrowGatherN * kChunkBytes;
+    const int table_bytes = slab_table_bytes(gather_.volume);
+    const int64_t room = (gpu_.shared_bytes_per_block - bytes) / table_bytes / 4 * 4;
+    if (!suits || gather_.n > kNarrowGatherN || room < tuning::kMinNarrowGatherWarps) return {};
+    const auto warps = static_cast<int>(lesser<int64_t>(room, kMaxNarrowGatherWarps));
+    GatherPlan plan = start_plan(kNarrowGatherN);
+    plan.is_narrow = true;
+    plan.threads = 32 * warps;
+    plan.schedule.workers = lesser(gpu_.multiprocessors, 2 * tiles_);
+    plan.shared_bytes = static_cast<int>(bytes) + warps * table_bytes;
+    return plan;
+  }
+
+  // The widest tile reads the least, unless it is mostly empty or leaves multiprocessors idle, as coarse levels can.
+  int choose_tile_n(bool may_split) const {
+    const int n = gather_.n;
+    int tile_n = uses_wgmma_ ? 256 : 128;  // Only warpgroups have the registers for 256 columns.
+    const auto is_wasteful = [&] {
+      const int64_t blocks = int64_t{busy_tiles_} * ceil_div(n, tile_n);
+      const int fill = may_split ? tuning::kStreamKFillColumns / tile_n : 2;
+      return 4 * round_up(n, tile_n / 2) <= 3 * round_up(n, tile_n) ||
+             (tile_n > 64 && fill * blocks <= gpu_.multiprocessors);
+    };
+    while (tile_n > 32 && is_wasteful()) tile_n /= 2;
+    // On an H100, a room's transposed layer of 96 channels takes 32 us in fp32 with this tile, and 37 with one of 128.
+    const bool has_96 = math_ == Math::split_tf32 || (uses_wgmma_ && math_ != Math::tf32);
+    return tile_n == 128 && n <= 96 && has_96 ? 96 : tile_n;
+  }
+
+  GatherPlan plan_tiles(bool may_split) const {
+    GatherPlan plan = start_plan(choose_tile_n(may_split));
+    plan.threads = kGatherThreads;
+    // The weight's gradient fills what the gather leaves idle: on an H100, both gradients of a room's layer of 256
+    // channels take 144 us, and 152 with a late release. A next layer would only wait there.
+    plan.releases_early = static_cast<bool>(problem_.weight.grad_weight);
+    const int stage_bytes = (kGatherTileM + plan.tile_n) * kLineBytes;
+    const int table_bytes = gather_table_bytes(plan.tile_n, gather_.volume);
+    const auto workers_with = [&](int blocks) { return greater(blocks * gpu_.multiprocessors / plan.tiles_n, 1); };
+    int blocks = tuning::gather_blocks_per_sm(plan.tile_n, problem_.dtype == DType::f32 && !uses_wgmma_);
+    if (stages_with(blocks, stage_bytes, table_bytes, gpu_) < tuning::kMinStages) blocks = 1;
+
+    if (suits_queue(workers_with(1), workers_with(blocks))) {
+      plan.schedule = {Scheduling::queue, tiles_, workers_with(blocks)};
+    } else if (may_split) {
+      if (plan.tile_n > 64) blocks = 1;  // On a room, 96 channels take 23.5 us with one block and 24.5 with two.
+      plan.schedule = plan_stream_k(plan, workers_with(blocks));
+    } else {
+      if (!gains_from_two_blocks(plan.tile_n, workers_with(1))) blocks = 1;
+      plan.schedule = {Scheduling::fixed, tiles_, lesser(workers_with(blocks), tiles_)};
+    }
+    plan.stages = lesser(stages_with(blocks, stage_bytes, table_bytes, gpu_), kMaxGatherStages);
+    plan.shared_bytes = kStageAlignment + plan.stages * stage_bytes + table_bytes;
+    return plan;
+  }
+
+  bool gains_from_two_blocks(int tile_n, int multiprocessors) const {
+    if (gather_.volume > tuning::kMaxShortTileOffsets)
+      return busy_tiles_ > tuning::kMinTilesPerSmForTwoBlocks * multiprocessors;
+    return busy_tiles_ > multiprocessors && (tile_n <= 64 || busy_tiles_ <= 2 * multiprocessors);
+  }
+
+  // A dense product's tiles are all alike. The counter needs a schedule or a workspace.
+  bool suits_queue(int multiprocessors, int workers) const {
+    return gather_.neighbors != nullptr && (problem_.schedule != nullptr || problem_.max_partial_bytes > 0) &&
+           busy_tiles_ > greater(tuning::kMinQueuedTilesPerSm * multiprocessors, (kFixedTurns + 1) * workers);
+  }
+
+  // Its kind is `fixed` if stream-K does not suit.
+  SchedulePlan plan_stream_k(const GatherPlan& plan, int workers) const {
+    const tuning::StreamKPolicy policy = math_ == Math::split_tf32 ? tuning::kStreamKSplitTf32
+                                         : !uses_wgmma_            ? tuning::kStreamKMma
+                                         : math_ == Math::tf32     ? tuning::kStreamKWgmmaTf32
+                                                                   : tuning::kStreamKWgmma;
+    const double min_steps = policy.min_steps * (plan.releases_early ? tuning::kStreamKStepsBeforeWeight : 1);
+    if (gather_.volume == 1 || !allows_stream_k(gather_.m, gather_.volume) || static_cast<double>(steps_) < min_steps)
+      return {};
+    const int64_t ranges = ceil_div<int64_t>(busy_tiles_ * steps_, tuning::kMinRangeSteps);
+    const int64_t wanted = lesser<int64_t>(workers, ranges);
+    const int64_t slot_bytes = int64_t{plan.tiles_n} * plan.tile_n * kGatherTileM * int64_t{sizeof(float)};
+    const auto slots = static_cast<int>(lesser(wanted, problem_.max_partial_bytes / slot_bytes));
+    if (slots < 2 || slots < lesser(tuning::kMinStreamKBlocks * static_cast<double>(wanted), 2.0 * busy_tiles_))
+      return {};
+    return {Scheduling::stream_k,
+            tiles_,
+            slots,
+            chunks_,
+            policy.tile_chunks,
+            tuning::kMinRangeSteps * kStepChunks,
+            ceil_div(tuning::kMinSliceSteps * kStepChunks, chunks_)};
+  }
+
+  const Problem& problem_;
+  const GatherProblem& gather_;
+  const Gpu& gpu_;
+  Math math_;
+  bool uses_wgmma_;
+  int chunks_;     // Of an offset.
+  int64_t steps_;  // Of a tile that has all the offsets.
+  int tiles_;
+  int busy_tiles_;  // Those that are not padding.
+};
 
 GatherPlan plan_gather(const Problem& problem, Math math, const Gpu& gpu) {
   const GatherProblem& gather = problem.gather;
   GatherPlan plan;
   if (!gather.d) return plan;
-  if (math == Math::portable || gather.k == 0) {
-    plan.tile_n = portable_tile_n(problem.dtype, gather.n);
-    plan.tiles_m = ceil_div(gather.m, kPortableTileM);
-    plan.tiles_n = ceil_div(gather.n, plan.tile_n);
-    return plan;
-  }
-  plan.math = math;
-  plan.tiles_m = ceil_div(gather.m, kGatherTileM);
-  const int busy_tiles = problem.expected_m > 0 ? ceil_div(problem.expected_m, kGatherTileM) : plan.tiles_m;
-  // Only warpgroups have the registers and the shared memory for 256 columns.
-  plan.tile_n = gather_tile_n(gather.n, busy_tiles, has_wgmma(gpu) && math != Math::split_tf32 ? 256 : 128, gpu);
-  // On an H200 a room's layer of 96 channels takes 31 us with this tile, and 36 with one of 128.
-  if (plan.tile_n == 128 && gather.n <= 96 && has_wgmma(gpu) && size_of(problem.dtype) == 2) plan.tile_n = 96;
-  // The weight's gradient fills what the gather leaves idle. A next layer would only wait there, and MinkUNet34C took
-  // 2 to 3% longer on two clouds of three.
-  plan.releases_early = static_cast<bool>(problem.weight.grad_weight);
+  if (math != Math::portable && gather.k > 0) return GatherPlanner(problem, math, gpu).plan();
+  plan.tile_n = portable_tile_n(problem.dtype, gather.n);
+  plan.tiles_m = ceil_div(gather.m, kPortableTileM);
   plan.tiles_n = ceil_div(gather.n, plan.tile_n);
-  plan.split_k = plan_split_k(problem, plan, busy_tiles, gpu);
-
-  const int64_t blocks = int64_t{busy_tiles + plan.split_k.extra_slices} * plan.tiles_n;
-  const bool prefers_occupancy =
-      plan.tile_n == 32 &&
-      (math == Math::split_tf32 || blocks > int64_t{tuning::kNarrowBlocksPerSmToDropAStage} * gpu.multiprocessors);
-  const int stage_bytes = (kGatherTileM + plan.tile_n) * kLineBytes;
-  const int table_bytes = gather_table_bytes(plan.tile_n, gather.volume);
-  plan.stages = count_stages(stage_bytes, table_bytes, tuning::gather_blocks_per_sm(plan.tile_n),
-                             tuning::kMinStages - (prefers_occupancy ? 1 : 0), gpu);
-  plan.shared_bytes = kStageAlignment + plan.stages * stage_bytes + table_bytes;
   return plan;
+}
+
+// It reads the least, but leaves a wave of `wgmma` blocks too few slices to even out the lists of the largest weights.
+// Without `wgmma` it needs the shared memory of the GPUs that it was measured for.
+bool prefers_widest_weight_tile(const WeightProblem& problem, const Gpu& gpu) {
+  if (!has_wgmma(gpu)) return gpu.shared_bytes_per_block >= tuning::kMinSharedBytesForWidestWeightTile;
+  const int64_t tiles = int64_t{ceil_div(problem.in_channels, 128)} * (problem.out_channels / 256);
+  return gpu.multiprocessors / tiles >= int64_t{tuning::kMinSlicesPerListForWidestTile} * problem.volume;
 }
 
 // Returns the blocks that share a multiprocessor.
@@ -119,22 +209,24 @@ int choose_weight_tile(const WeightProblem& problem, const Gpu& gpu, WeightPlan&
   }
   if (problem.in_channels % chunk != 0 || problem.out_channels % chunk != 0 || narrower <= kNarrowWeightTile) {
     plan.kernel = WeightKernel::narrow;
-    plan.tile_m = plan.tile_n = kNarrowWeightTile;
-    return tuning::narrow_weight_blocks_per_sm(element_bytes);
+    plan.tile_n = kNarrowWeightTile;
+    const bool is_thin = problem.in_channels <= kThinWeightTileM && problem.out_channels % 4 == 0;
+    plan.tile_m = is_thin ? kThinWeightTileM : kNarrowWeightTile;
+    return tuning::narrow_weight_blocks_per_sm(element_bytes, is_thin);
   }
   plan.kernel = WeightKernel::wide;
   plan.tile_m = narrower <= 64 ? 64 : 128;
-  const bool is_widest = narrower > 64 && element_bytes == 2 && problem.out_channels % 256 == 0 && has_wgmma(gpu);
+  const bool is_widest = narrower > 64 && element_bytes == 2 && problem.out_channels % 256 == 0 &&
+                         prefers_widest_weight_tile(problem, gpu);
   plan.tile_n = is_widest ? 256 : plan.tile_m;
   const int blocks = tuning::wide_weight_blocks_per_sm(plan.tile_n);
   const int stage_bytes = (plan.tile_m + plan.tile_n) * kLineBytes;
-  const int pair_bytes = 8 * tuning::wide_weight_pair_batch(plan.tile_n);
-  plan.stages = count_stages(stage_bytes, pair_bytes, blocks, tuning::kMinStages, gpu);
-  plan.shared_bytes = kStageAlignment + plan.stages * stage_bytes + pair_bytes;
+  plan.stages = count_stages(stage_bytes, kWideWeightTableBytes, blocks, tuning::kMinStages, gpu);
+  plan.shared_bytes = kStageAlignment + plan.stages * stage_bytes + kWideWeightTableBytes;
   return blocks;
 }
 
-WeightPlan plan_weight_gradient(const WeightProblem& problem, Math math, const Gpu& gpu) {
+WeightPlan plan_weight_gradient(const WeightProblem& problem, Math math, bool follows_gather, const Gpu& gpu) {
   WeightPlan plan;
   plan.math = math;
   if (problem.grad_bias) {
@@ -145,13 +237,34 @@ WeightPlan plan_weight_gradient(const WeightProblem& problem, Math math, const G
   const int blocks_per_sm = choose_weight_tile(problem, gpu, plan);
   const int64_t tiles =
       int64_t{ceil_div(problem.in_channels, plan.tile_m)} * ceil_div(problem.out_channels, plan.tile_n);
-  // Each list has one slice. Further ones fill a wave, if there are pairs enough.
-  const int64_t wave = int64_t{blocks_per_sm} * gpu.multiprocessors / tiles;
-  const int64_t worthwhile = int64_t{problem.capacity} * problem.volume / tuning::kMinPairsPerSlice;
-  const int64_t further = lesser(greater(wave - problem.volume, wave / 2), worthwhile);
+  // Each list has one slice. Further ones fill a wave, or else add half of one, if there can be pairs enough.
+  int64_t wave = int64_t{blocks_per_sm} * gpu.multiprocessors / tiles;
+  // Short slices should not wait for the multiprocessors that the gather's last tiles hold.
+  const bool is_quick =
+      plan.kernel == WeightKernel::narrow ||
+      (plan.kernel == WeightKernel::wide && size_of(problem.dtype) == 2 && tiles == 1 && plan.tile_n < 256);
+  if (follows_gather && is_quick && problem.capacity <= tuning::kMaxRowsPerSmForPartialWave * gpu.multiprocessors)
+    wave = wave * tuning::kPartialWavePercent / 100;
+  const int64_t entries = int64_t{problem.capacity} * problem.volume;
+  if (plan.tile_n == 256 && !has_wgmma(gpu) && wave > 0) {
+    const int64_t to_even_out = ceil_div(int64_t{tuning::kEvenSlicesPerList} * problem.volume, wave);
+    wave *= greater<int64_t>(lesser(to_even_out, entries / tuning::kMinEntriesPerSliceForMoreWaves / wave), 1);
+  }
+  const int64_t worthwhile = entries / tuning::kMinPairsPerSlice;
+  const int64_t further =
+      lesser(2 * wave >= 3 * int64_t{problem.volume} ? wave - problem.volume : wave / 2, worthwhile);
   plan.slices = problem.volume + static_cast<int>(greater<int64_t>(further, 1));
   plan.blocks = plan.slices * tiles;
+  // A submanifold layer's longest list has about a third of the pairs.
+  const int longest = plan.slices / lesser(problem.volume, 3);
+  plan.sum_threads = 1 << lesser(log2_ceil(ceil_div(longest, tuning::kSlicesPerSumThread)), 5);
   return plan;
+}
+
+// A tile would be almost all padding: in N, and in K too, since few of a large window's cells are occupied.
+bool is_thin(const GatherProblem& gather, Math math) {
+  return math != Math::portable && gather.d && gather.n <= kThinGatherN && gather.volume > kOffsetsPerPass &&
+         gather.k > 0 && gather.k % kThinLaneK == 0 && gather.a.is_in_chunks() && gather.epilogue.is_empty();
 }
 
 const char* cublas_obstacle(const Problem& problem, Math math, bool (*has_cublas)()) {
@@ -163,6 +276,11 @@ const char* cublas_obstacle(const Problem& problem, Math math, bool (*has_cublas
 }
 
 }  // namespace
+
+bool has_wgmma(const Gpu& gpu) {
+  const std::string_view image = gpu.image.name;
+  return image == "sm_90a" || image == "compute_90a";
+}
 
 Math choose_math(DType dtype, bool allows_tf32, const Gpu& gpu, Refusals& refusals) {
   if (!refusals.admits(kTensorCoresVariant, tensor_core_obstacle(dtype, allows_tf32, gpu.image.arch)))
@@ -178,8 +296,10 @@ Plan make_plan(const Problem& problem, bool allows_tf32, const Gpu& gpu, bool (*
   if (is_dense && refusals.admits(kCublasVariant,
                                   kCublasVariant.is_skipped() ? nullptr : cublas_obstacle(problem, math, has_cublas)))
     return {"cuBLAS", true, {}, {}};
+  if (is_thin(problem.gather, math))
+    return {"pair by pair", false, {}, plan_weight_gradient(problem.weight, math, false, gpu), true};
   return {name_of(math, problem.dtype, gpu), false, plan_gather(problem, math, gpu),
-          plan_weight_gradient(problem.weight, math, gpu)};
+          plan_weight_gradient(problem.weight, math, static_cast<bool>(problem.gather.d), gpu)};
 }
 
 }  // namespace fatops::detail::convolution

@@ -3,7 +3,6 @@
 
 #include "core/variants.h"
 #include "sparse_conv/problem.h"
-#include "sparse_conv/tuning.h"
 
 namespace fatops::detail::convolution {
 
@@ -24,43 +23,77 @@ constexpr int kTensorArch = 80;
 constexpr int kPortableTileM = 64;
 constexpr int kGatherTileM = 128;
 constexpr int kNarrowWeightTile = 32;
+constexpr int kThinWeightTileM = 8;
+constexpr int kThinGatherN = 4;
+constexpr int kThinLaneK = 8;  // The thin gather reads runs of so many elements.
 
-// The shared memory of the tensor-core kernels: aligned stages of (tile M + tile N) lines, and then a table.
+// The shared memory of the tensor-core kernels: aligned stages of (tile M + tile N) lines, and a table.
 constexpr int kLineBytes = 128;
 constexpr int kStageAlignment = 1024;  // The swizzle's period.
 constexpr int kOffsetsPerPass = 32;    // A table holds the neighbours under so many offsets, one for each lane.
+constexpr int kTilesInFlight = 4;      // So far may the gather's producers be ahead of its consumers.
+
+constexpr int kMaxGatherStages = 8;
+constexpr int kGatherThreads = 384;
 constexpr int kNeighborPitch = kGatherTileM + 4;
 
 constexpr int gather_table_bytes(int tile_n, int offsets) {
-  constexpr int kHeaderBytes = 768;
-  return kHeaderBytes + 4 * tile_n + 4 * lesser(offsets, kOffsetsPerPass) * kNeighborPitch;
+  constexpr int kHeaderBytes = 640;
+  return kHeaderBytes +
+         4 * (tile_n + kTilesInFlight * kGatherTileM + lesser(offsets, kOffsetsPerPass) * kNeighborPitch);
 }
 
-// Each block scans the work of all tiles, four to a thread.
-constexpr int kMaxSplitKTiles = 1024;
+constexpr int kWideWeightTableBytes = 4096 + 64;  // Two batches of pairs, and the tile.
 
-constexpr bool allows_split_k(int tiles, int volume) { return tiles <= kMaxSplitKTiles && volume <= kOffsetsPerPass; }
+// That of the narrow gather: a header, the weight's columns, and a table for each warp's slab of rows.
+constexpr int kNarrowGatherN = 32;
+constexpr int kNarrowHeaderBytes = 144;
+constexpr int kMaxNarrowGatherWarps = 24;  // Each has 80 registers.
+constexpr int kSlabRows = 16;
+constexpr int kSlabPitch = kSlabRows + 4;
+
+FATOPS_INLINE constexpr int slab_table_bytes(int offsets) {
+  return 4 * (kSlabRows + (offsets < kOffsetsPerPass ? offsets : kOffsetsPerPass) * kSlabPitch);
+}
+
+// For stream-K, each block scans the offsets of all tiles.
+constexpr int kMaxStreamKTiles = 1536;
+
+constexpr bool allows_stream_k(int rows, int volume) {
+  return rows <= kMaxStreamKTiles * kGatherTileM && volume <= kOffsetsPerPass;
+}
 
 // Whether the portable kernels have tensor cores.
 FATOPS_INLINE constexpr bool has_wmma(DType dtype, int arch) {
   return dtype == DType::f16 ? arch >= 70 : dtype == DType::bf16 && arch >= 80;
 }
 
-// Only the GPU knows which tiles are long, so the host just makes room for their slices.
-struct SplitKPlan {
-  int extra_slices = 0;  // Blocks along M beyond one for each tile. With none, no tile is split.
-  int slots = 0;         // Tiles of partial sums in the workspace. Each slice of a split tile takes one.
-  int min_offsets = 0;   // A tile with no more than these is never split.
+// How the gather's tiles are dealt to its blocks. See tile_scheduler.cuh.
+enum class Scheduling : uint8_t { fixed, queue, stream_k };
+
+constexpr int kFixedTurns = 3;  // Of a queue, whose tickets are drawn so far ahead.
+
+struct SchedulePlan {
+  Scheduling kind = Scheduling::fixed;
+  int tiles = 0;    // Along M.
+  int workers = 0;  // Blocks for each tile along N.
+  // For stream-K, in chunks of K:
+  int offset_cost = 0;
+  int tile_cost = 0;    // Of a tile's table and epilogue.
+  int min_share = 0;    // Of a worker.
+  int min_offsets = 0;  // No slice of a tile has fewer.
 };
 
 struct GatherPlan {
   Math math = Math::portable;
+  bool is_narrow = false;  // The kernel is that of narrow_gather.cu.
+  int threads = 0;
   int tile_n = 0;
   int tiles_m = 0;
   int tiles_n = 0;
   int stages = 0;
   int shared_bytes = 0;
-  SplitKPlan split_k;
+  SchedulePlan schedule;
   bool releases_early = false;  // The next kernel may start beside the mainloop, and not only beside the epilogue.
 };
 
@@ -76,6 +109,7 @@ struct WeightPlan {
   int shared_bytes = 0;
   int slices = 0;  // Of all the lists together, at most.
   int64_t blocks = 0;
+  int sum_threads = 0;  // That add up the slices of one element.
   int bias_groups = 0;  // Groups of rows that the bias's gradient sums apart.
 };
 
@@ -84,7 +118,10 @@ struct Plan {
   bool uses_cublas;  // For the gather, which is then a dense product.
   GatherPlan gather;
   WeightPlan weight;
+  bool is_thin = false;  // The gather goes pair by pair, and needs no plan.
 };
+
+bool has_wgmma(const Gpu& gpu);
 
 Math choose_math(DType dtype, bool allows_tf32, const Gpu& gpu, Refusals& refusals);
 

@@ -120,6 +120,6 @@ void convolve_cpu(const Problem& problem, Call& call);
 void convolve_cuda(const Problem& problem, Call& call);
 
 // Reads only the table of `problem`.
-void schedule_cuda(const GatherProblem& problem, int32_t* schedule, Call& call);
+void schedule_cuda(const GatherProblem& problem, int32_t* words, Call& call);
 
 }  // namespace fatops::detail::convolution

@@ -263,11 +263,19 @@ Status pack_sparse_conv_weight(const View& weight, DType dtype, void* storage, V
 
 Status sparse_conv_backward(const View& features, const View& weight, const KernelMap& map, const View& grad_output,
                             const SparseConvGradients& gradients, const Context& context) {
-  return guarded(__func__, [&, function = __func__] {
+  return run_layer_backward(features, weight, map, grad_output, {}, gradients, context);
+}
+
+Status detail::convolution::run_layer_backward(const View& features, const View& weight, const KernelMap& map,
+                                               const View& grad_output, const View& addend,
+                                               const SparseConvGradients& gradients, const Context& context) {
+  const char* const function = "sparse_conv_backward";
+  return guarded(function, [&] {
     const int64_t rows = check_operands(features, weight, map);
     const Device device = features.device;
     Operand("grad_output", grad_output).floating().shape({rows, weight.sizes[2]}).on(device);
     Operand::optional("gradients.features", gradients.features).floating().shape_of(features).on(device).writable();
+    Operand::optional("addend", addend).like(features);
     Operand::optional("gradients.weight", gradients.weight).floating().shape_of(weight).on(device).writable();
     Operand::optional("gradients.bias", gradients.bias).floating().shape({weight.sizes[2]}).on(device).writable();
 
@@ -281,6 +289,7 @@ Status sparse_conv_backward(const View& features, const View& weight, const Kern
       const View rounded = dense_view(grad, problem.dtype, device, grad_output.sizes, 2);
       problem.gather = describe_gemm(rounded, problem.b, gradients.features, features.dtype, call);
       add_table(map.backward, device, problem.gather);
+      if (addend.present()) problem.gather.epilogue.residual = input_matrix(addend, problem.dtype, call);
     }
     return run(problem, call);
   });

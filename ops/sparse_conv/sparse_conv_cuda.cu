@@ -1,7 +1,9 @@
 // Runs a plan on the GPU.
 #include "core/cuda/marker.cuh"
+#include "core/layout.h"
 #include "sparse_conv/cublas.h"
 #include "sparse_conv/kernels.cuh"
+#include "sparse_conv/tuning.h"
 
 namespace fatops::detail {
 
@@ -40,14 +42,22 @@ void convolve_cuda(const Problem& problem, Call& call) {
     const TensorGather gather(problem, plan.gather, call);
     if (!call.start(plan.name)) return;
     gather.run(call, chain);
-    return weight_gradient.run(call, chain, true);
+    return weight_gradient.run(call, chain, Overlap::with_previous);
   }
   GatherProblem gather = problem.gather;
+  if (plan.is_thin) {
+    gather.b = call.input(swap_axes(problem.b, 1, 2), problem.dtype).data;
+    if (!call.start(plan.name)) return;
+    // The weight's gradient has the longer chain of latencies. A room's first layer takes 29.4 us so, and 31.1 the
+    // other way round.
+    weight_gradient.run(call, chain, Overlap::with_next);
+    return launch_thin_gather(gather, problem.dtype, chain, call);
+  }
   if (gather.d) gather.b = call.input(problem.b, problem.dtype).data;
   if (plan.uses_cublas) return multiply_with_cublas(gather, problem.dtype, plan.name, call);
   if (!call.start(plan.name)) return;
   if (gather.d) launch_portable_gather(gather, problem.dtype, plan.gather, call);
-  weight_gradient.run(call, chain, false);
+  weight_gradient.run(call, chain, Overlap::none);
 }
 
 }  // namespace convolution

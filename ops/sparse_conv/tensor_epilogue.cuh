@@ -2,7 +2,7 @@
 #pragma once
 
 #include "sparse_conv/non_finite.cuh"
-#include "sparse_conv/tile_table.cuh"
+#include "sparse_conv/tensor_gemm.cuh"
 
 namespace fatops::detail::convolution {
 
@@ -28,17 +28,32 @@ __device__ __noinline__ Pack<T, kPerVector<T>> load_ragged(const T* from, int co
   return bit_cast<Pack<T, kPerVector<T>>>(elements);
 }
 
+// The same for a store, in the widest words that `alignment` allows. A narrow layer can spend most of its time here.
 template <typename T>
-__device__ __noinline__ void store_ragged(T* to, Pack<T, kPerVector<T>> chunk, int count) {
-  T elements[kPerVector<T>];
-  memcpy(elements, &chunk, sizeof(chunk));
+__device__ __noinline__ void store_ragged(T* to, Pack<T, kPerVector<T>> chunk, int count, int alignment) {
+  const auto store_as = [&](auto word) {
+    decltype(word) words[kChunkBytes / sizeof(word)];
+    memcpy(words, &chunk, sizeof(chunk));
 #pragma unroll
-  for (int index = 0; index < kPerVector<T>; ++index) {
-    if (index < count) to[index] = elements[index];
-  }
+    for (int index = 0; index < kChunkBytes / int{sizeof(word)}; ++index) {
+      if (index * int{sizeof(word) / sizeof(T)} < count) reinterpret_cast<decltype(word)*>(to)[index] = words[index];
+    }
+  };
+  alignment == 8 ? store_as(uint2{}) : alignment == 4 ? store_as(uint32_t{}) : store_as(T{});
 }
 
-template <typename Mma, int N>
+// Starts `columns` of a row of the residual on their way from memory.
+template <typename T>
+__device__ __forceinline__ void prefetch_residual(const GatherProblem& problem, int row, int first_column,
+                                                  int columns) {
+  if (!problem.epilogue.residual || row < 0) return;
+  FATOPS_KEEP_LOOP
+  for (int column = first_column; column < min(first_column + columns, problem.n);
+       column += kLineBytes / int{sizeof(T)})
+    ptx::prefetch_to_l2(problem.epilogue.residual.row<const T>(row) + column);
+}
+
+template <typename Mma>
 class TensorEpilogue {
   using T = typename Mma::T;
   static constexpr int kPerChunk = kPerVector<T>;
@@ -46,20 +61,9 @@ class TensorEpilogue {
   using Accumulators = decltype(Mma::accumulators);
 
  public:
-  __device__ TensorEpilogue(const GatherProblem& problem, const TileTable<N>& table, int first_column)
-      : problem_(problem), table_(table), first_column_(first_column) {}
-
-  // Starts the residual on its way from memory. Two threads share a row.
-  __device__ __forceinline__ void prefetch() const {
-    if (!problem_.epilogue.residual) return;
-    const int row = table_.rows[block_thread() / 2];
-#pragma unroll
-    for (int first = 0; first < N; first += 2 * Mma::kTileK) {
-      const int column = first + block_thread() % 2 * Mma::kTileK;
-      if (row >= 0 && column < N && columns_from(column) > 0)
-        ptx::prefetch_to_l2(address<const T>(problem_.epilogue.residual, row, column));
-    }
-  }
+  // `rows` has the result's row, or -1, for each of the accumulators'. `bias` starts at `first_column`.
+  __device__ TensorEpilogue(const GatherProblem& problem, const int* rows, const float* bias, int first_column)
+      : problem_(problem), rows_(rows), bias_(bias), first_column_(first_column) {}
 
   __device__ __forceinline__ void run(Accumulators& accumulators) const {
     NonFinite<sizeof(Accumulators) / sizeof(float)> non_finite(accumulators);
@@ -70,22 +74,29 @@ class TensorEpilogue {
     } else if (problem_.epilogue.residual) {
       add_residual(accumulators, [](const T* from, int count) { return load_ragged(from, count); });
     }
-    for_each_chunk([&](int /*row*/, int column, int first) {
-      float values[kPerChunk];
-      widen_pack(Pack<float, kPerChunk>::load(table_.bias + column), values);
+    if (problem_.epilogue.bias) {
+      for_each_chunk([&](int /*row*/, int column, int first) {
+        float values[kPerChunk];
+        widen_pack(Pack<float, kPerChunk>::load(bias_ + column), values);
 #pragma unroll
-      for (int index = 0; index < kPerChunk; ++index) element(accumulators, first, index) += values[index];
-    });
+        for (int index = 0; index < kPerChunk; ++index) element(accumulators, first, index) += values[index];
+      });
+    }
     if (problem_.epilogue.activation != Activation::linear) {
 #pragma unroll
       for (float& sum : accumulators) sum = problem_.epilogue.template activate<float>(sum);
     }
-    store(accumulators);
+    // Apart, so that the usual stores are a short run of code with no branch.
+    if (problem_.d.is_in_chunks()) {
+      store(accumulators, [](T* to, Chunk chunk, int /*count*/) { chunk.store(to); });
+    } else {
+      store(accumulators, [&](T* to, Chunk chunk, int count) { store_ragged(to, chunk, count, problem_.d.alignment); });
+    }
     non_finite.for_each([&](int index) {
       const int fragment = index / 4;
       const int place = Mma::first_row() + fragment / Mma::kFragmentsN * 16 + index / 2 % 2 * 8 + warp_lane() / 4;
       const int line = Mma::first_column() + fragment % Mma::kFragmentsN * 8 + warp_lane() % 4 * 2 + index % 2;
-      redo_element<T, true>(problem_, table_.rows[place], first_column_ + column_of_line<T>(line));
+      redo_element<T, true>(problem_, rows_[place], first_column_ + column_of_line<T>(line));
     });
   }
 
@@ -99,11 +110,11 @@ class TensorEpilogue {
   template <typename Body>
   __device__ __forceinline__ void for_each_chunk(const Body& body) const {
 #pragma unroll
-    for (int j = 0; j < Mma::kFragmentsN; j += kPerChunk / 2) {
+    for (int half = 0; half < 2 * Mma::kFragmentsM; ++half) {
+      const int row = rows_[Mma::first_row() + 8 * half + warp_lane() / 4];
 #pragma unroll
-      for (int half = 0; half < 2 * Mma::kFragmentsM; ++half) {
-        body(table_.rows[Mma::first_row() + 8 * half + warp_lane() / 4],
-             Mma::first_column() + 8 * j + warp_lane() % 4 * kPerChunk,
+      for (int j = 0; j < Mma::kFragmentsN; j += kPerChunk / 2) {
+        body(row, Mma::first_column() + 8 * j + warp_lane() % 4 * kPerChunk,
              (half / 2 * Mma::kFragmentsN + j) * 4 + half % 2 * 2);
       }
     }
@@ -130,20 +141,21 @@ class TensorEpilogue {
     });
   }
 
-  __device__ __forceinline__ void store(Accumulators& accumulators) const {
+  template <typename Store>
+  __device__ __forceinline__ void store(Accumulators& accumulators, const Store& store_chunk) const {
     for_each_chunk([&](int row, int column, int first) {
-      if (row < 0 || columns_from(column) <= 0) return;
       float values[kPerChunk];
 #pragma unroll
       for (int index = 0; index < kPerChunk; ++index) values[index] = element(accumulators, first, index);
-      T* to = address<T>(problem_.d, row, column);
-      problem_.d.is_in_chunks() ? store_narrowed(to, values)
-                                : store_ragged(to, narrow_pack<T>(values), columns_from(column));
+      const Chunk chunk = narrow_pack<T>(values);
+      T* to = address<T>(problem_.d, row, 0) + column;
+      if (row >= 0 && columns_from(column) > 0) store_chunk(to, chunk, columns_from(column));
     });
   }
 
   const GatherProblem& problem_;
-  const TileTable<N>& table_;
+  const int* rows_;
+  const float* bias_;
   int first_column_;
 };
 

@@ -1,197 +1,215 @@
 // The forward pass and the features' gradient as an implicit GEMM on the tensor cores of sm_80 and later.
 //
-// A block owns a tile of rows that have similar neighbours. Its K is the 16-byte chunks of all the offsets that some
-// row of the tile has, end to end. So a stage holds two offsets of 32 channels, eight of 3, or two thirds of one of 96,
-// and no width is padded by more than a chunk.
+// A tile has rows with similar neighbours. Its K is the 16-byte chunks of all the offsets that some row of the tile
+// has, end to end. So a stage holds two offsets of 32 channels, eight of 3, or two thirds of one of 96, and no width is
+// padded by more than a chunk.
+//
+// Most tiles have only a few stages. So a block takes one tile after another, and its warps are specialised: four
+// producers look up neighbours and fill stages, running ahead into later tiles, while eight consumers multiply.
 #include "core/layout.h"
-#include "sparse_conv/tensor_epilogue.cuh"
+#include "sparse_conv/gather_producer.cuh"
+#include "sparse_conv/tuning.h"
 
 namespace fatops::detail::convolution {
 
-// Keeps a value in a register. The compiler would rather work it out again from the thread's number at each use.
-__device__ __forceinline__ int pinned(int value) {
-  asm volatile("" : "+r"(value));
-  return value;
-}
-
-__device__ __forceinline__ const uint4* pinned(const uint4* address) {
-  const auto halves = bit_cast<int2>(address);
-  return bit_cast<const uint4*>(make_int2(pinned(halves.x), pinned(halves.y)));
-}
-
-// One thread's share of a stage's copies: the same chunk of four rows of A, and of every 32nd column of B. The mainloop
-// spends most of its instructions here, so all that can be is worked out beforehand.
-template <typename Mma, int N>
-class GatherLoader {
-  using T = typename Mma::T;
-
+// Which of a tile's stages have some offset that a warp wants. The lanes decide on 32 stages at a time.
+class WantedSteps {
  public:
-  __device__ GatherLoader(const GatherProblem& problem, TileTable<N>& table, int first_column, int first_offset,
-                          const TileSlice& slice)
-      : problem_(problem),
-        table_(table),
-        chunks_per_offset_(problem.k / kPerVector<T>),
-        line_(pinned(static_cast<int>(threadIdx.x / kLineChunks))),
-        chunk_(static_cast<int>(threadIdx.x % kLineChunks)),
-        a_place_(pinned(Mma::chunk_at(4 * line_, chunk_))),
-        b_place_(pinned(Mma::chunk_at(kGatherTileM + line_, chunk_))),
-        columns_(pinned(problem.n - first_column - column_of_line<T>(line_))),
-        b_(pinned(static_cast<const uint4*>(problem.b) +
-                  (int64_t{first_offset + 1} * problem.n - columns_) * chunks_per_offset_)),
-        own_offsets_(table.template offsets_of<Mma::kRowsTogether>(Mma::first_row())),
-        offsets_(slice.share_of(table.template offsets_of<kGatherTileM>(0))) {}
+  // For the whole warp, as is `has`.
+  __device__ WantedSteps(unsigned offsets, unsigned wanted, int chunks_per_offset)
+      : chunks_per_offset_(chunks_per_offset) {
+    ranks_ = ((offsets & wanted) >> warp_lane() & 1) << __popc(offsets & lanes_before());
+#if FATOPS_ARCH >= 80  // No earlier image has this kernel.
+    ranks_ = __reduce_or_sync(kWholeWarp, ranks_);
+#endif
+  }
 
-  __device__ int steps() const { return ceil_div(__popc(offsets_) * chunks_per_offset_, kLineChunks); }
-
-  __device__ __forceinline__ bool operator()(char* stage) {
-    FATOPS_KEEP_LOOP
-    for (; chunk_ >= chunks_per_offset_; chunk_ -= chunks_per_offset_) offsets_ &= offsets_ - 1;
-    const unsigned bit = offsets_ & -offsets_;
-    const bool exists = bit != 0;
-    const int offset = exists ? __popc(bit - 1) : 0;
-    const int4 four = table_.neighbors(offset)[line_];
-    const uint4* b = row_at(b_ + chunk_, offset * problem_.n, kChunkBytes * chunks_per_offset_);
-#pragma unroll
-    for (int column = 0; column < N; column += kLinesAtOnce) {
-      ptx::copy_async_or_clear(stage + b_place_ + column * kLineBytes,
-                               row_at(b, column, kChunkBytes * chunks_per_offset_), exists && column < columns_);
+  // For each step in turn.
+  __device__ __forceinline__ bool has(int step) {
+    if (step % kWarpSize == 0) {
+      const auto chunk = static_cast<unsigned>(step + warp_lane()) * kLineChunks;
+      const unsigned first = chunk / chunks_per_offset_, last = (chunk + kLineChunks - 1) / chunks_per_offset_;
+      steps_ = __ballot_sync(kWholeWarp, (ranks_ >> first % kOffsetsPerPass & ((2U << (last - first)) - 1)) != 0);
     }
-    const int neighbors[] = {four.x, four.y, four.z, four.w};
-    const uint4* a = static_cast<const uint4*>(problem_.a.data) + chunk_;
-#pragma unroll
-    for (int index = 0; index < 4; ++index) {
-      // The first line is a multiple of 4, so the others' places differ from its own in these bits.
-      ptx::copy_async_or_clear(stage + (a_place_ ^ Mma::chunk_at(index, 0)),
-                               row_at(a, neighbors[index], problem_.a.pitch * int{sizeof(T)}),
-                               exists && within(neighbors[index], problem_.a_rows));
-    }
-    chunk_ += kLineChunks;
-    return __any_sync(kWholeWarp, (own_offsets_ & bit) != 0) != 0;
+    return (steps_ >> step % kWarpSize & 1) != 0;
   }
 
  private:
-  const GatherProblem& problem_;
-  TileTable<N>& table_;
-  int chunks_per_offset_;
-  int line_;
-  int chunk_;
-  int a_place_;  // In a stage, of this thread's first chunk of each operand.
-  int b_place_;
-  int columns_;  // Of B, from this thread's first on.
-  const uint4* b_;
-  unsigned own_offsets_;  // Those of the rows that multiply together with this warp's.
-  unsigned offsets_;      // Those that remain, from the one that `chunk_` counts in.
+  unsigned ranks_;  // Of the wanted offsets among the tile's.
+  unsigned chunks_per_offset_;
+  unsigned steps_ = 0;
 };
 
-// With two stages a fourth block of the narrowest tile fits in shared memory, and `wgmma` leaves it the registers.
 template <typename Arithmetic, int N>
-constexpr int kBlocksPerSm =
-    N == 32 && ptx::kHasWgmma && kSuitsWgmma<Arithmetic, Major::k> ? 4 : tuning::gather_blocks_per_sm(N);
+class GatherConsumer {
+  static constexpr bool kUsesWgmma = ptx::kHasWgmma && kSuitsWgmma<Arithmetic, Major::k>;
+
+ public:
+  using Mma = TileMma<Arithmetic, kGatherTileM, N, Major::k>;
+
+  __device__ GatherConsumer(const GatherProblem& problem, GatherPipeline<N>& pipeline, int stages, int first_column)
+      : problem_(problem), pipeline_(pipeline), stages_(stages), first_column_(first_column) {}
+
+  __device__ __forceinline__ void run(const TileSchedule& schedule) {
+    pdl_wait();
+    RingPosition note_at;
+#pragma unroll 1
+    for (bool has_tile = true; has_tile;) {
+      Mma mma;
+#pragma unroll 1
+      for (int remaining = problem_.volume;; note_at.advance(kTilesInFlight)) {
+        pipeline_.note_ring.wait_until_full(note_at);
+        multiply(pipeline_.notes[note_at.slot], mma);
+        remaining -= kOffsetsPerPass;
+        if (remaining <= 0) break;
+        pipeline_.note_ring.release(note_at);
+      }
+      const TileNote& note = pipeline_.notes[note_at.slot];
+      has_tile = note.has_next != 0;
+      if (!has_tile) pdl_launch_dependents();
+      if (pipeline_.scheduler.reduce(schedule, note.tile, mma.accumulators)) {
+        TensorEpilogue<Mma>(problem_, note.rows, pipeline_.bias, first_column_).run(mma.accumulators);
+      }
+      pipeline_.note_ring.release(note_at);
+      note_at.advance(kTilesInFlight);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void multiply(const TileNote& note, Mma& mma) {
+    const unsigned offsets = pipeline_.scheduler.share_of(note.tile, note.offsets_of<kGatherTileM>(0));
+    const int chunks = problem_.k / kPerVector<typename Mma::T>,
+              steps = ceil_div(__popc(offsets) * chunks, kLineChunks);
+    WantedSteps wanted(offsets, note.offsets_of<greater(Mma::kRowsTogether, kProducerRows)>(Mma::first_row()), chunks);
+    const char* const first_stage = pipeline_.first_stage(problem_.volume);
+    auto& ring = pipeline_.stage_ring;
+    RingPosition previous;
+    bool is_full = false;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      const bool is_wanted = wanted.has(step);
+      const RingPosition at = stage_at_;
+      const char* stage = first_stage + at.slot * pipeline_.kStageBytes;
+      if (!is_full) ring.wait_until_full(at);
+      stage_at_.advance(stages_);
+      if constexpr (kUsesWgmma) {
+        // A stage's products run on while the next one's are started, so that the tensor cores never drain.
+        if (is_wanted) {
+          Mma::fence_loads();
+          mma.before_loads(stage);
+          ptx::wgmma_wait_for_all_but_last();
+        } else {
+          mma.wait();
+        }
+        if (step > 0) ring.release(previous);
+        previous = at;
+      } else {
+        is_full = ring.is_full(stage_at_);
+        if constexpr (std::is_same_v<Arithmetic, SplitTf32>) {
+          if (is_wanted) mma.multiply_in_pairs_of_steps(stage);
+        } else {
+          if (is_wanted) mma.after_loads(stage);
+        }
+        ring.release(at);
+      }
+    }
+    mma.wait();
+    if (kUsesWgmma && steps > 0) ring.release(previous);
+  }
+
+  const GatherProblem& problem_;
+  GatherPipeline<N>& pipeline_;
+  int stages_;
+  int first_column_;
+  RingPosition stage_at_;
+};
+
+// The other images compile an empty kernel, which no plan chooses.
+template <typename Arithmetic, int N>
+constexpr bool kHasGatherTile = kInThisImage<N> || (kInThisImage<128> && std::is_same_v<Arithmetic, SplitTf32>);
+
+template <typename Arithmetic, int N>
+constexpr int kBlocksPerSm = tuning::gather_blocks_per_sm(
+    N, sizeof(Element<Arithmetic>) == 4 && !(ptx::kHasWgmma && kSuitsWgmma<Arithmetic, Major::k>));
 
 // Here `problem.b` is [volume, n, k], and `k` is whole chunks.
 template <typename Arithmetic, int N>
-__global__ void __launch_bounds__(kTensorThreads, (kBlocksPerSm<Arithmetic, N>))
-    tensor_gather_kernel(const GatherProblem problem, const int stages, const SplitK split, const bool releases_early) {
-  if constexpr (kInThisImage<N>) {
-    using Mma = TileMma<Arithmetic, kGatherTileM, N, Major::k>;
-    const Mainloop<Mma> mainloop{stages};
-    auto& table = mainloop.template table<TileTable<N>>();
+__global__ void __launch_bounds__(kGatherThreads, (kBlocksPerSm<Arithmetic, N>))
+    tensor_gather_kernel(const GatherProblem problem, const int stages, const TileSchedule schedule,
+                         const bool releases_early) {
+  if constexpr (kHasGatherTile<Arithmetic, N>) {
+    using Consumer = GatherConsumer<Arithmetic, N>;
+    using Producer = GatherProducer<Element<Arithmetic>, N, Consumer::Mma::kRowsTogether>;
+    auto& pipeline = *dynamic_shared<GatherPipeline<N>>();
     const unsigned tiles_n = ceil_div(problem.n, N);
     const auto first_column = static_cast<int>(blockIdx.x % tiles_n * N);
-    // The extra slices come first, and then the tiles from the last, since rows with the most neighbours sort last.
-    // That keeps long blocks out of the grid's tail.
-    const auto item = static_cast<int>(blockIdx.x / tiles_n);
-    const bool splits = split.plan.extra_slices > 0, is_extra = item < split.plan.extra_slices;
-    int tile = split.tiles - 1 - (item - split.plan.extra_slices);
-    const auto find_slice = [&] {
-      if (!split.is_scheduled) pdl_wait();
-      if (splits) tile = table.slices.find(split, is_extra ? item : -1, tile).tile;
-    };
-    if (is_extra) find_slice();
-    if (tile < 0) return;
-    const int row = own_row(problem, tile);
-    if (block_thread() < N) {
-      const AnyFloats& bias = problem.epilogue.bias;
-      const int column = first_column + block_thread();
-      table.bias[block_thread()] = bias && column < problem.n ? bias.load<float>(column) : 0;
+    pipeline.init();
+    pipeline.scheduler.start(schedule, tiles_n);
+    if (pipeline.scheduler.tile_of(schedule.plan, 0) < 0) return pdl_wait();
+    // The shuffle shows the compiler that a warp does not diverge here.
+    if (__shfl_sync(kWholeWarp, block_warp(), 0) < kTensorWarps) {
+      Consumer(problem, pipeline, stages, first_column).run(schedule);
+    } else {
+      Producer(problem, pipeline, stages, first_column).run(schedule, releases_early);
     }
-    if (warp_lane() < kSlabRows) table.rows[place_in_tile()] = row;
-
-    Mma mma;
-#pragma unroll 1
-    for (int first_offset = 0; first_offset < problem.volume; first_offset += kOffsetsPerPass) {
-      table.load(problem, row, first_offset);
-      if (first_offset == 0 && !is_extra) find_slice();
-      pdl_wait();
-      if (releases_early) pdl_launch_dependents();
-      if (first_offset == 0) TensorEpilogue<Mma, N>(problem, table, first_column).prefetch();
-      // Read again where it is needed, the slice takes no registers from the mainloop.
-      GatherLoader<Mma, N> loader(problem, table, first_column, first_offset,
-                                  splits ? table.slices.found() : TileSlice::whole(0));
-      mainloop.run(mma, loader.steps(), loader);
-    }
-    pdl_launch_dependents();
-    if (splits && table.slices.found().count > 1 &&
-        !reduce_slices(split, table.slices.found(), blockIdx.x % tiles_n, tiles_n, mma.accumulators))
-      return;
-    TensorEpilogue<Mma, N>(problem, table, first_column).run(mma.accumulators);
   }
 }
 
 namespace {
 
-// A schedule is the tiles' offset counts, and then the arrival counters.
-constexpr int kScheduleCountWords = kMaxSplitKTiles / 4;
-constexpr int kScheduleCounters = kSparseConvScheduleSize - kScheduleCountWords;
+// A caller's schedule is the masks, and then the counters.
+constexpr int kScheduleCounters = kSparseConvScheduleSize - kMaxStreamKTiles;
 
-void point_into_schedule(int32_t* schedule, SplitK& split) {
-  split.offset_counts = reinterpret_cast<uint8_t*>(schedule);
-  split.arrivals = reinterpret_cast<unsigned*>(schedule + kScheduleCountWords);
-}
-
-// All that comes before the GEMM, in one launch: for split-K a block for each tile, and then the packing. It does not
-// let the GEMM start early: the first multiprocessors to come free would each take two of the longest tiles.
+// All that comes before the GEMM, in one launch: a block for each mask, and then the packing.
 struct Preparation {
   Packing a;
   Packing b;
-  unsigned tile_blocks = 0;
+  unsigned masks = 0;
   unsigned counters = 0;  // To clear.
   unsigned a_blocks = 0;
 };
 
 template <typename T>
 __global__ void __launch_bounds__(kTensorThreads)
-    prepare_kernel(const GatherProblem problem, const SplitK split, const Preparation work) {
+    prepare_kernel(const GatherProblem problem, const TileSchedule schedule, const Preparation work) {
   if constexpr (FATOPS_ARCH >= kTensorArch) {
+    constexpr int kRows = kGatherTileM / kTensorWarps;
     __shared__ unsigned present[kTensorWarps];
-    if (const unsigned tile = blockIdx.x; tile < work.tile_blocks) {
-      int found[kSlabRows];
-      const unsigned offsets = load_slab(problem, own_row(problem, tile), warp_lane(), found);
+    pdl_wait();
+    pdl_launch_dependents();
+    FATOPS_KEEP_LOOP
+    for (int64_t index = global_thread(); index < work.counters; index += int64_t{gridDim.x} * kTensorThreads)
+      schedule.counters[index] = 0;
+    if (const unsigned tile = blockIdx.x; tile < work.masks) {
+      SlabNeighbors<kRows> neighbors;
+      neighbors.load(problem, {problem, static_cast<int>(tile) * kGatherTileM + block_warp() * kRows}, 0);
+      const unsigned offsets = neighbors.present(problem, 0);
       if (warp_lane() == 0) present[block_warp()] = offsets;
       __syncthreads();
       unsigned all = 0;
       for (const unsigned of_slab : present) all |= of_slab;
-      if (block_thread() == 0) split.offset_counts[tile] = static_cast<uint8_t>(__popc(all));
-      FATOPS_KEEP_LOOP
-      for (auto index = static_cast<unsigned>(global_thread()); index < work.counters;
-           index += work.tile_blocks * kTensorThreads)
-        split.arrivals[index] = 0;
-    } else if (const unsigned block = blockIdx.x - work.tile_blocks; block < work.a_blocks) {
+      if (block_thread() == 0) schedule.masks[tile] = all;
+    } else if (const unsigned block = blockIdx.x - work.masks; block < work.a_blocks) {
       work.a.copy<T>(block * kTensorWarps + block_warp());
-    } else {
+    } else if (work.b.to != nullptr) {
       work.b.copy<T>((block - work.a_blocks) * kTensorWarps + block_warp());
     }
-    pdl_wait();
   }
 }
 
-// With nothing to prepare, nothing is launched.
+// With nothing to prepare, nothing is launched. The kernel's first act is to wait, so its launch can overlap whatever
+// precedes the call.
 template <typename T>
-void prepare(const GatherProblem& problem, const SplitK& split, Preparation work, PdlChain& chain, const Call& call) {
-  work.tile_blocks = work.counters > 0 ? round_up(split.tiles, 4) : 0;
+void prepare(const GatherProblem& problem, const TileSchedule& schedule, Preparation work, PdlChain& chain,
+             const Call& call) {
   work.a_blocks = ceil_div(work.a.warps<T>(), kTensorWarps);
-  const int64_t blocks = ceil_div(work.b.warps<T>(), kTensorWarps) + work.tile_blocks + work.a_blocks;
-  launch(call, prepare_kernel<T>, chain.next({blocks, kTensorThreads}), problem, split, work);
+  const int64_t blocks = ceil_div(work.b.warps<T>(), kTensorWarps) + work.masks + work.a_blocks;
+  const Grid grid = chain.next({greater<int64_t>(blocks, work.counters > 0 ? 1 : 0), kTensorThreads});
+  launch(call, prepare_kernel<T>, grid.with_pdl(), problem, schedule, work);
+}
+
+unsigned masks_of(const GatherProblem& problem, const SchedulePlan& plan) {
+  return plan.kind == Scheduling::stream_k ? ceil_div(problem.m, kGatherTileM) : 0;
 }
 
 template <typename Arithmetic>
@@ -199,21 +217,22 @@ auto gather_kernel_for(int tile_n) {
   if constexpr (kSuitsWgmma<Arithmetic, Major::k>) {
     if (tile_n == 256) return tensor_gather_kernel<Arithmetic, 256>;
   }
-  if constexpr (sizeof(Element<Arithmetic>) == 2) {
+  if constexpr (!std::is_same_v<Arithmetic, Tf32>) {
     if (tile_n == 96) return tensor_gather_kernel<Arithmetic, 96>;
   }
-  return tile_n == 128  ? tensor_gather_kernel<Arithmetic, 128>
-         : tile_n == 64 ? tensor_gather_kernel<Arithmetic, 64>
-                        : tensor_gather_kernel<Arithmetic, 32>;
+  if (tile_n == 32) return tensor_gather_kernel<Arithmetic, 32>;
+  return tile_n == 128 ? tensor_gather_kernel<Arithmetic, 128> : tensor_gather_kernel<Arithmetic, 64>;
+}
+
+void point_into(int32_t* words, int masks, TileSchedule& schedule) {
+  schedule.masks = reinterpret_cast<uint32_t*>(words);
+  schedule.counters = reinterpret_cast<unsigned*>(words + masks);
 }
 
 }  // namespace
 
 TensorGather::TensorGather(const Problem& problem, const GatherPlan& plan, Call& call)
-    : plan_(plan),
-      problem_(problem.gather),
-      split_k_{plan.tiles_m, plan.split_k},
-      follows_layer_(problem.follows_layer) {
+    : plan_(plan), problem_(problem.gather), schedule_{plan.schedule}, follows_layer_(problem.follows_layer) {
   const Matrix& a = problem.gather.a;
   const int per_chunk = kChunkBytes / static_cast<int>(size_of(problem.dtype));
   problem_.k = round_up(problem_.k, per_chunk);
@@ -228,34 +247,44 @@ TensorGather::TensorGather(const Problem& problem, const GatherPlan& plan, Call&
     b_ = {b, problem.dtype, call};
     problem_.b = b_.to;
   }
-  if (plan.split_k.extra_slices == 0) return;
-  const int64_t slots = int64_t{plan.split_k.slots} * plan.tiles_n;
-  split_k_.partials = call.scratch<float4>(slots * kGatherTileM * plan.tile_n / 4);
-  split_k_.is_scheduled = problem.schedule != nullptr && slots <= kScheduleCounters;
-  point_into_schedule(split_k_.is_scheduled ? problem.schedule : call.scratch<int32_t>(kScheduleCountWords + slots),
-                      split_k_);
+  if (plan.schedule.kind == Scheduling::fixed) return;
+  if (plan.schedule.kind == Scheduling::stream_k) {
+    const int64_t slots = int64_t{plan.schedule.workers} * plan.tiles_n;
+    schedule_.partials = call.scratch<float4>(slots * kGatherTileM * plan.tile_n / 4);
+  }
+  const auto masks = static_cast<int>(masks_of(problem_, plan.schedule));
+  const int64_t counters = counters_of(plan.schedule, plan.tiles_n);
+  schedule_.is_ready = problem.schedule != nullptr && counters <= kScheduleCounters;
+  schedule_.is_ready ? point_into(problem.schedule, kMaxStreamKTiles, schedule_)
+                     : point_into(call.scratch<int32_t>(masks + counters), masks, schedule_);
 }
 
 void TensorGather::run(const Call& call, PdlChain& chain) const {
   with_arithmetic(plan_.math, [&](auto type) {
     using Arithmetic = typename decltype(type)::Type;
-    const bool counts = plan_.split_k.extra_slices > 0 && !split_k_.is_scheduled;
-    const auto counters = static_cast<unsigned>(counts ? plan_.split_k.slots * plan_.tiles_n : 0);
-    prepare<Element<Arithmetic>>(problem_, split_k_, {a_, b_, 0, counters}, chain, call);
-    const int64_t blocks = int64_t{plan_.tiles_m + plan_.split_k.extra_slices} * plan_.tiles_n;
-    const Grid grid = chain.next({blocks, kTensorThreads, static_cast<size_t>(plan_.shared_bytes)});
-    launch(call, gather_kernel_for<Arithmetic>(plan_.tile_n), grid.with_pdl(grid.uses_pdl || follows_layer_), problem_,
-           plan_.stages, split_k_, plan_.releases_early);
+    Preparation work{a_, b_};
+    if (!schedule_.is_ready) {
+      work.masks = masks_of(problem_, plan_.schedule);
+      work.counters = static_cast<unsigned>(counters_of(plan_.schedule, plan_.tiles_n));
+    }
+    prepare<Element<Arithmetic>>(problem_, schedule_, work, chain, call);
+    const int64_t blocks = int64_t{plan_.schedule.workers} * plan_.tiles_n;
+    Grid grid = chain.next({blocks, plan_.threads, static_cast<size_t>(plan_.shared_bytes)});
+    grid.uses_pdl |= follows_layer_;
+    if (plan_.is_narrow) return launch_narrow_gather(problem_, plan_, grid, call);
+    launch(call, gather_kernel_for<Arithmetic>(plan_.tile_n), grid, problem_, plan_.stages, schedule_,
+           plan_.releases_early);
   });
 }
 
-void schedule_cuda(const GatherProblem& problem, int32_t* schedule, Call& call) {
-  SplitK split{ceil_div(problem.m, kGatherTileM)};
-  const bool may_split = call.gpu().image.arch >= kTensorArch && allows_split_k(split.tiles, problem.volume);
-  if (!call.start(may_split ? "offsets of each tile" : "nothing") || !may_split) return;
-  point_into_schedule(schedule, split);
+void schedule_cuda(const GatherProblem& problem, int32_t* words, Call& call) {
+  const bool is_used = call.gpu().image.arch >= kTensorArch;
+  if (!call.start(is_used ? "offsets of each tile" : "nothing") || !is_used) return;
+  TileSchedule schedule;
+  point_into(words, kMaxStreamKTiles, schedule);
+  const unsigned masks = allows_stream_k(problem.m, problem.volume) ? ceil_div(problem.m, kGatherTileM) : 0;
   PdlChain chain;
-  prepare<Half>(problem, split, {{}, {}, 0, kScheduleCounters}, chain, call);
+  prepare<Half>(problem, schedule, {{}, {}, masks, kScheduleCounters}, chain, call);
 }
 
 }  // namespace fatops::detail::convolution

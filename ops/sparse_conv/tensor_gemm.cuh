@@ -50,6 +50,11 @@ __device__ __forceinline__ uint32_t bf16_pair(float first, float second) {
   return bit_cast<uint32_t>(narrow_pack<BFloat16>({first, second}));
 }
 
+// What TF32 leaves out is low(a) high(b) + a low(b). It is so small that bf16 serves, whose instruction has twice the K
+// and so takes both terms at once.
+__device__ __forceinline__ uint32_t correction_of_a(uint32_t a) { return bf16_pair(low_part(a), __uint_as_float(a)); }
+__device__ __forceinline__ uint32_t correction_of_b(uint32_t b) { return bf16_pair(tf32_part(b), low_part(b)); }
+
 // Adds 32 bytes of K to one fragment, with the operands as `mma_16x8x16` or `mma_tf32_16x8x8` takes them.
 template <typename Arithmetic>
 __device__ __forceinline__ void mma_fragment(float* fragment, const uint32_t (&a)[4], const uint32_t (&b)[2]) {
@@ -59,13 +64,11 @@ __device__ __forceinline__ void mma_fragment(float* fragment, const uint32_t (&a
   } else if constexpr (std::is_same_v<Arithmetic, Tf32>) {
     ptx::mma_tf32_16x8x8(to, a, b);
   } else {
-    // What TF32 leaves out is low(a) high(b) + a low(b). It is so small that bf16 serves, whose instruction has twice
-    // the K and so takes both terms at once.
     uint32_t a_pairs[4], b_pairs[2];
 #pragma unroll
     for (int index = 0; index < 4; ++index) {
-      a_pairs[index] = bf16_pair(low_part(a[index]), __uint_as_float(a[index]));
-      if (index < 2) b_pairs[index] = bf16_pair(tf32_part(b[index]), low_part(b[index]));
+      a_pairs[index] = correction_of_a(a[index]);
+      if (index < 2) b_pairs[index] = correction_of_b(b[index]);
     }
     // Tensor cores round their sums toward zero, which over a long sum would cost more than fp32's accuracy.
     float product[4] = {};
@@ -99,7 +102,8 @@ struct StageLayout {
 template <typename Arithmetic, int M, int N, Major Layout>
 class WarpMma : public StageLayout<Arithmetic, M, N, Layout> {
   using S = StageLayout<Arithmetic, M, N, Layout>;
-  static constexpr int kWarpsN = N == 32 ? 1 : 2;
+  static constexpr int kWarpsN = N == 32 ? 1 : N == 256 ? 4 : 2;
+  static_assert(Layout == Major::k || sizeof(Element<Arithmetic>) == 2, "`ldmatrix` cannot transpose fp32");
 
  public:
   using typename S::T;
@@ -136,25 +140,54 @@ class WarpMma : public StageLayout<Arithmetic, M, N, Layout> {
     }
   }
 
- private:
-  // `ldmatrix` cannot transpose fp32, which is read word by word. Both operands take K in the order 0, 2, 4, 6, 1, 3,
-  // 5, 7, which avoids bank conflicts and leaves the sum as it is.
-  static __device__ __forceinline__ uint32_t word(const char* stage, int step, int odd, int first) {
-    return *reinterpret_cast<const uint32_t*>(
-        stage + S::element_at(8 * step + warp_lane() % 4 * 2 + odd, first + warp_lane() / 4));
+  // The same for split TF32, where a kernel has the registers. Two steps share a short sum, which halves the additions,
+  // and four fragments' chains of products run side by side.
+  __device__ __forceinline__ void multiply_in_pairs_of_steps(const char* stage) {
+#pragma unroll 1
+    for (int step = 0; step < S::kSteps; step += 2) {
+      uint32_t a[2][kFragmentsM][4], a_pairs[2][kFragmentsM][4];
+#pragma unroll
+      for (int index = 0; index < 2 * kFragmentsM; ++index) {
+        const int half = index / kFragmentsM, i = index % kFragmentsM;
+        load_a(stage, step + half, first_row() + 16 * i, a[half][i]);
+#pragma unroll
+        for (int word = 0; word < 4; ++word) a_pairs[half][i][word] = correction_of_a(a[half][i][word]);
+      }
+#pragma unroll
+      for (int j = 0; j < kFragmentsN; j += 2) {
+        uint32_t b[2][4];
+        load_b(stage, step, M + first_column() + 8 * j, b[0]);
+        load_b(stage, step + 1, M + first_column() + 8 * j, b[1]);
+        float products[2 * kFragmentsM][4] = {};
+#pragma unroll
+        for (int term = 0; term < 4; ++term) {
+#pragma unroll
+          for (int index = 0; index < 2 * kFragmentsM; ++index) {
+            const int half = term % 2, i = index % kFragmentsM;
+            const uint32_t* two = b[half] + index / kFragmentsM * 2;
+            term < 2 ? ptx::mma_16x8x16<BFloat16>(products[index], a_pairs[half][i],
+                                                  {correction_of_b(two[0]), correction_of_b(two[1])})
+                     : ptx::mma_tf32_16x8x8(products[index], a[half][i], {two[0], two[1]});
+          }
+        }
+#pragma unroll
+        for (int index = 0; index < 8 * kFragmentsM; ++index) {
+          const int i = index / 4 % kFragmentsM, second = index / 4 / kFragmentsM;
+          accumulators[(i * kFragmentsN + j + second) * 4 + index % 4] += products[index / 4][index % 4];
+        }
+      }
+    }
   }
 
+ private:
   // Each eight lanes point `ldmatrix` to one quarter: upper rows, lower rows, and both again for the second half of K.
   static __device__ __forceinline__ void load_a(const char* stage, int step, int row, uint32_t (&a)[4]) {
     const int lane = warp_lane();
     if constexpr (Layout == Major::k) {
       ptx::load_matrices(a, stage + S::chunk_at(row + lane % 16, 2 * step + lane / 16));
-    } else if constexpr (sizeof(T) == 2) {
+    } else {
       ptx::load_matrices_transposed(
           a, stage + S::element_at(16 * step + lane % 8 + lane / 16 * 8, row + lane / 8 % 2 * 8));
-    } else {
-#pragma unroll
-      for (int index = 0; index < 4; ++index) a[index] = word(stage, step, index / 2, row + index % 2 * 8);
     }
   }
 
@@ -163,11 +196,8 @@ class WarpMma : public StageLayout<Arithmetic, M, N, Layout> {
     const int lane = warp_lane();
     if constexpr (Layout == Major::k) {
       ptx::load_matrices(b, stage + S::chunk_at(column + lane % 8 + lane / 16 * 8, 2 * step + lane / 8 % 2));
-    } else if constexpr (sizeof(T) == 2) {
-      ptx::load_matrices_transposed(b, stage + S::element_at(16 * step + lane % 16, column + lane / 16 * 8));
     } else {
-#pragma unroll
-      for (int index = 0; index < 4; ++index) b[index] = word(stage, step, index % 2, column + index / 2 * 8);
+      ptx::load_matrices_transposed(b, stage + S::element_at(16 * step + lane % 16, column + lane / 16 * 8));
     }
   }
 };
@@ -176,7 +206,6 @@ class WarpMma : public StageLayout<Arithmetic, M, N, Layout> {
 template <typename Arithmetic, int M, int N, Major Layout>
 class WarpgroupMma : public StageLayout<Arithmetic, M, N, Layout> {
   using S = StageLayout<Arithmetic, M, N, Layout>;
-  static constexpr int kInstructionN = lesser(N, 128);
   static_assert(M == 16 * kTensorWarps);
 
  public:
@@ -191,6 +220,8 @@ class WarpgroupMma : public StageLayout<Arithmetic, M, N, Layout> {
 
   static __device__ __forceinline__ void fence_loads() { ptx::fence_proxy_async(); }
 
+  // An instruction's sums must fit the registers with which the kernel starts, whatever it raises them to.
+  template <int InstructionN = N>
   __device__ __forceinline__ void before_loads(const char* stage) {
     const uint32_t start = ptx::shared_address(stage);
     const uint64_t a = descriptor(start + first_line_ * kLineBytes), b = descriptor(start + M * kLineBytes);
@@ -199,8 +230,8 @@ class WarpgroupMma : public StageLayout<Arithmetic, M, N, Layout> {
     for (int step = 0; step < S::kSteps; ++step) {
       const int k_bytes = step * (Layout == Major::mn ? 16 * kLineBytes : 32);
 #pragma unroll
-      for (int column = 0; column < N; column += kInstructionN) {
-        ptx::wgmma<Element<Arithmetic>, kInstructionN, Layout == Major::mn>(
+      for (int column = 0; column < N; column += InstructionN) {
+        ptx::wgmma<Element<Arithmetic>, InstructionN, Layout == Major::mn>(
             accumulators + column / 2, advanced(a, k_bytes), advanced(b, k_bytes + column * kLineBytes));
       }
     }
@@ -241,8 +272,9 @@ using TileMma = std::conditional_t<ptx::kHasWgmma && kSuitsWgmma<Arithmetic, Lay
 template <int N>
 constexpr bool kInThisImage = FATOPS_ARCH >= kTensorArch && ((N != 96 && N != 256) || ptx::kHasWgmma);
 
-// A ring of 2 to 4 stages that `cp.async` fills. The plan says how many fit the card.
-template <typename Mma>
+// A ring of 2 to 4 stages that `cp.async` fills. The plan says how many fit the card. If it `Staggers`, half of the
+// warps load before they multiply and half after, so that `mma.sync` has work while copies are started.
+template <typename Mma, bool Staggers = false>
 struct Mainloop {
   int stages;
 
@@ -267,9 +299,12 @@ struct Mainloop {
       const bool multiplies = (wanted & 1) != 0;
       if (step >= 0) __syncthreads();
       if (multiplies) mma.before_loads(first + ready);
-      if (step + ahead < steps && load(first + loading)) wanted |= 1U << ahead;
-      ptx::commit_copies();
+      const bool loads = step + ahead < steps, loads_last = Staggers && ahead > 1 && block_warp() >= kTensorWarps / 2;
+      if (loads && !loads_last && load(first + loading)) wanted |= 1U << ahead;
+      if constexpr (!Staggers) ptx::commit_copies();
       if (multiplies) mma.after_loads(first + ready);
+      if (loads && loads_last && load(first + loading)) wanted |= 1U << ahead;
+      if constexpr (Staggers) ptx::commit_copies();
       if (step >= -1) {  // For the next step, while this one's products still run.
         ahead == 3 ? ptx::wait_for_copies<2>() : ahead == 2 ? ptx::wait_for_copies<1>() : ptx::wait_for_copies<0>();
         mma.fence_loads();

@@ -1,51 +1,68 @@
-// The tuned values of sparse convolution on GPUs. They were chosen on an H100 or an H200 (sm_90a), and every other
-// image inherits them unmeasured. A "room" is a scan of 41,484 voxels, and "the U-Net" is the sum of the kernels' times
-// of MinkUNet34C's 63 convolutions in fp16 on an H200.
+// The tuned values of sparse convolution on GPUs. They were chosen on an H200 (sm_90a), and every other image inherits
+// them unmeasured. Times are microseconds for the forward pass of a 3x3x3 layer in fp16, unless they say otherwise. A
+// "room" is a scan of 41,484 voxels, and a "sweep" a LiDAR scan of 28,278.
 #pragma once
 
 #include "core/numeric.h"
 
 namespace fatops::detail::convolution::tuning {
 
-// With three blocks of 64 or 96 columns, and so two stages, the U-Net took 1,660 us on a room and not 1,496. On eight
-// rooms it took 6,322 and not 6,404.
-FATOPS_INLINE constexpr int gather_blocks_per_sm(int tile_n) { return tile_n == 32 ? 3 : tile_n <= 128 ? 2 : 1; }
-// On a room, the U-Net took 1,617 us with 2 stages everywhere, 1,510 with 3, 1,556 with 4, and 1,496 with this range.
-constexpr int kMaxStages = 4;
+// The blocks whose registers fit a multiprocessor. On eight rooms, layers of 32, 64 and 96 channels take 40, 58 and 95
+// with two, and 44, 64 and 100 with one. fp32 through `mma.sync` would spill with two.
+FATOPS_INLINE constexpr int gather_blocks_per_sm(int tile_n, bool is_fp32_by_mma) {
+  return tile_n == 32 || (tile_n <= 96 && !is_fp32_by_mma) ? 2 : 1;
+}
+// With fewer tiles, a second block only slows the longest one. At 32 channels a sweep, with 1.7 tiles for each
+// multiprocessor, takes 9.4 with one block and 10.4 with two; a room, with 2.5, takes 12.1 and 10.5.
+constexpr int kMinTilesPerSmForTwoBlocks = 2;
+// Tiles with so few offsets are all short. A sweep's 2x2x2 layer from 128 to 96 channels takes 9.3 and 8.0. At
+// that width two blocks gain only if all tiles then run at once: the room's takes 11.1 and 12.3.
+constexpr int kMaxShortTileOffsets = 8;
+
+// Blocks share a multiprocessor only if each gets so many stages. On eight rooms, a layer of 128 channels takes 124
+// with 3 stages, 116 with 4 and 118 with 6.
 constexpr int kMinStages = 3;
-// A layer of 32 channels takes 12.1 us with 2 stages and 10.4 with 3 on one room, but 47 and 58 on eight.
-constexpr int kNarrowBlocksPerSmToDropAStage = 8;
+// For the weight's gradient. The gather takes all that fit, which keeps a second block of its own away.
+constexpr int kMaxStages = 4;
 
-// A wave is the blocks that the GPU holds at once. The slower the arithmetic, the more an even load is worth.
-struct SplitKPolicy {
-  int min_steps;       // Of a slice, which must pay for its sums' trip through memory.
-  double max_waves;    // Of tiles. More are not split.
-  double extra_waves;  // Of blocks for later slices.
-  double slot_waves;   // Of partial sums.
+// A tile is halved if its blocks, times these columns over its own, do not fill the GPU. At 256 channels on an H100,
+// 58 tiles take 46 with 256 columns and 45 with 128, and 21 tiles take 40, 29, and 32 with 64 columns.
+constexpr int kStreamKFillColumns = 512;
+
+// With more tiles for each multiprocessor, they are queued. On an H100, with 20 of 128 channels, the queue takes 127,
+// fixed turns 157 and stream-K 171. With 8, the queue takes 139 and stream-K 136.
+constexpr int kMinQueuedTilesPerSm = 6;
+
+struct StreamKPolicy {
+  int min_steps;    // Of a tile that has all the offsets.
+  int tile_chunks;  // What a tile's table and epilogue cost, in chunks of K.
 };
-// On a room, with tiles of 64 columns, the U-Net took 1,698 us with no split, 1,615 with these waves, 1,710 with half
-// the slots, and 1,759 with 1.2 and 2.
-constexpr SplitKPolicy kSplitK16Bit{24, 1.5, 0.7, 1.4};
-constexpr SplitKPolicy kSplitKTf32{24, 1.5, 1, 2};
-// A room's layer of 128 channels took 343 us with no split, and 208 with one.
-constexpr SplitKPolicy kSplitKSplitTf32{8, 4, 2, 4};
-// With less room for partial sums, nothing is split. The U-Net's coarsest layers took 533 us whole, 507 with this room,
-// and 628 with 0.45 waves.
-constexpr double kMinSlotWaves = 0.7;
-// With a schedule the tiles are counted already. MinkUNet34C on a LiDAR sweep took 1.50 ms with this, and 1.65 with 24.
-constexpr int kMinScheduledSteps = 12;
+// On a sweep, with fixed turns / stream-K, 14 steps take 9.4 / 12.1, 27 take 15.0 / 16.6 and 54 take 31 / 26. On a
+// room, a layer of 128 channels takes 30.4, 28.9 and 30.1 with costs of 16, 24 and 32.
+constexpr StreamKPolicy kStreamKWgmma{36, 24};
+// In TF32, that layer takes 56 with a cost of 16 and 49 with 32.
+constexpr StreamKPolicy kStreamKWgmmaTf32{36, 32};
+// As compute_80 code, 14 steps take 12.5 / 14.5 on a room, and 27 take 22.3 / 19.9.
+constexpr StreamKPolicy kStreamKMma{24, 24};
+// In fp32, 16 steps take 21.6 / 17.6, and the layer of 128 channels takes 122 with a cost of 16 and 134 with 32.
+constexpr StreamKPolicy kStreamKSplitTf32{16, 16};
+// The weight's gradient fills what uneven tiles leave idle. Both gradients at 41 steps take 42 / 46 on a room.
+constexpr double kStreamKStepsBeforeWeight = 1.5;
+// Of a block's range, and of a slice. Coarse levels take the same time with ranges of 4 to 12, and slices of 2 or 4.
+constexpr int kMinRangeSteps = 8;
+constexpr int kMinSliceSteps = 2;
+// With workspace for a smaller fraction of the blocks, stream-K is not used, since it gains 1.25 to 1.35 times on a
+// scan's layers of 128 and 256 channels.
+constexpr double kMinStreamKBlocks = 0.75;
 
-// The weight's gradient. With these, the backward pass of a room's layer of 32, 64, 128 and 256 channels takes 20, 31,
-// 59 and 126 us in fp16 on an H200. No times of other values were kept.
-FATOPS_INLINE constexpr int narrow_weight_blocks_per_sm(int element_bytes) { return element_bytes == 2 ? 3 : 2; }
-FATOPS_INLINE constexpr int wide_weight_blocks_per_sm(int tile_n) { return tile_n <= 64 ? 3 : tile_n == 128 ? 2 : 1; }
-FATOPS_INLINE constexpr int wide_weight_pair_batch(int tile_n) { return tile_n <= 128 ? 1024 : 2048; }
-constexpr int kPortableWeightBlocksPerSm = 5;
-constexpr int kMinPairsPerSlice = 1024;
-constexpr int kPairsPerTurn = 32;
-constexpr int kRowsPerBiasGroup = 256;
-constexpr int kBiasGroupsPerSm = 4;
-constexpr int reduction_columns(int width) { return width >= 16384 ? 256 : width >= 4096 ? 128 : 32; }
+// The narrow kernel takes kernels of one offset or of several passes, where the other one waits for its table. On a
+// room, a 5x5x5 layer from 3 channels takes 22 and not 35, and a 1x1x1 layer from 96 to 20 takes 7.5 and not 9.8. At
+// 3x3x3 its longest slab takes 16 and not 10.5, so it wins only in fp32 with so many tiles: 79 and not 84 with 20.
+constexpr int kMinNarrowTilesPerSm = 16;
+// On eight rooms that 5x5x5 layer takes 90 with 24 warps, 108 with 16 and 144 with 12. The other kernel takes 128.
+constexpr int kMinNarrowGatherWarps = 16;
+
+// Those of the weight's gradient are in weight_tuning.h.
 
 // Dense products on an H200 in us, by the kernels here / by cuBLAS, with no epilogue:
 //

@@ -1,7 +1,5 @@
 # One program that tests the public C++ API. It holds no CUDA code, so it serves any build of the library.
 
-find_package(GTest REQUIRED)
-find_package(Threads REQUIRED)
 find_path(FATOPS_DLPACK_INCLUDE dlpack/dlpack.h)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
@@ -13,7 +11,8 @@ endif()
 add_executable(fatops_tests ${sources})
 target_link_libraries(fatops_tests PRIVATE fatops::fatops GTest::gtest Threads::Threads)
 if(FATOPS_DLPACK_INCLUDE)
-  target_include_directories(fatops_tests SYSTEM PRIVATE ${FATOPS_DLPACK_INCLUDE})
+  # Last, since that folder may also hold the headers of another GoogleTest.
+  set_source_files_properties(dlpack_test.cpp PROPERTIES COMPILE_OPTIONS -idirafter${FATOPS_DLPACK_INCLUDE})
 endif()
 # The references are small, so compiling them takes longer than running them.
 target_compile_options(fatops_tests PRIVATE -Og)

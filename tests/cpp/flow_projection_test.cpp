@@ -99,9 +99,11 @@ class FlowProjection : public TargetTest {
 };
 
 TEST_P(FlowProjection, MatchesTheReference) {
-  for (const Motion motion : {Motion::smooth, Motion::scattered, Motion::converging}) {
-    expect_matches_reference(make_flow({2, 2, 37, 70}, motion));
-  }
+  for_each_variant({"small_frames"}, [&] {
+    for (const Motion motion : {Motion::smooth, Motion::scattered, Motion::converging}) {
+      expect_matches_reference(make_flow({2, 2, 37, 70}, motion));
+    }
+  });
 }
 
 TEST_P(FlowProjection, NanAndInfinityReachOnlyWhatDependsOnThem) {
@@ -158,7 +160,7 @@ TEST_P(FlowProjection, TakesStridedViews) {
 }
 
 TEST_P(FlowProjection, MatchesOnRandomProblems) {
-  for_each_trial({}, [&](Draw& draw) {
+  for_each_trial({"small_frames"}, [&](Draw& draw) {
     const Sizes sizes{draw.between(1, 3), 2, draw.size(70), draw.size(70)};
     expect_matches_reference(make_flow(sizes, any_motion(draw)));
   });

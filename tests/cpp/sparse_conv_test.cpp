@@ -186,6 +186,24 @@ TEST_P(SparseConv, ManyRowsMatch) {
   }
 }
 
+// As in a network's first layer. The second window takes two passes over the table.
+TEST_P(SparseConv, FewChannelsUnderALargeWindowMatch) {
+  const OwnedCoordinateMap points = random_map(70);
+  for (const Sizes& sizes : {Sizes{5, 3, 32}, Sizes{6, 4, 40}}) {
+    SCOPED_TRACE(testing::PrintToString(sizes));
+    const Array offsets = cube_displacements(3, static_cast<int>(sizes[0]));
+    const OwnedKernelMap owned(run, points, points, offsets);
+    KernelMap map = owned;
+    if (sizes[0] % 2 == 1) map.backward = {map.forward.neighbors, map.forward.order, true};
+    const auto plant = [](Example& operands) {
+      operands.weight[1] = NAN;
+      operands.grad_output[5] = INFINITY;
+    };
+    expect_matches(
+        Example(neighbors_between(points, points, to_tensor(offsets)), points.rows(), sizes[1], sizes[2], plant), map);
+  }
+}
+
 TEST_P(SparseConv, FusesAReluAfterAKernelOfManyOffsets) {
   const OwnedCoordinateMap points = random_map(200);
   const OwnedKernelMap map(run, points, points, cube_displacements(3, 5));

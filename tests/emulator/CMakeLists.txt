@@ -8,9 +8,6 @@ if(NOT FATOPS_EMULATED_ARCH MATCHES "^(50|75|80|90)$")
   message(FATAL_ERROR "FATOPS_EMULATED_ARCH must be 50, 75, 80 or 90, got '${FATOPS_EMULATED_ARCH}'")
 endif()
 
-find_package(GTest REQUIRED)
-find_package(Threads REQUIRED)
-
 set(ops ${PROJECT_SOURCE_DIR}/ops)
 set(sanitizers -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all)
 

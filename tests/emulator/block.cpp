@@ -9,7 +9,7 @@
 namespace fatops::emulator {
 namespace {
 
-enum class State { ready, at_collective, at_barrier, returned };
+enum class State { ready, at_collective, at_barrier, watching, returned };
 
 struct Collective {
   const char* instruction;
@@ -39,6 +39,8 @@ struct Thread {
   Gathered<void> gathered{};
   Site barrier{};
   bool vote = false;
+  const uint32_t* watched = nullptr;
+  uint32_t last_seen = 0;
   std::vector<Copy> copies;
   int committed_groups = 0;
 };
@@ -101,7 +103,9 @@ bool complete_collective(Thread* warp, int lanes, const Thread& leader) {
   return true;
 }
 
-// Until each lane has returned or reached a barrier.
+bool is_watching(const Thread& thread) { return thread.state == State::watching; }
+
+// Until each lane has returned, has reached a barrier, or waits for a word to change.
 void run_warp(Thread* warp, int lanes) {
   for (bool moved = true; moved;) {
     for (int step = 0; step < lanes; ++step) {
@@ -113,6 +117,7 @@ void run_warp(Thread* warp, int lanes) {
       if (warp[lane].state == State::at_collective) moved |= complete_collective(warp, lanes, warp[lane]);
     }
   }
+  if (std::any_of(warp, warp + lanes, is_watching)) return;
   for (int lane = 0; lane < lanes; ++lane) {
     if (warp[lane].state != State::at_collective) continue;
     select(warp[lane]);
@@ -120,6 +125,21 @@ void run_warp(Thread* warp, int lanes) {
                  running->collective.mask);
     fault("deadlock: every lane of a mask must reach the same instruction with the same mask");
   }
+}
+
+// False if no thread waits for a word to change.
+bool wake_watchers(std::vector<Thread>& threads) {
+  const auto first = std::find_if(threads.begin(), threads.end(), is_watching);
+  if (first == threads.end()) return false;
+  bool has_woken = false;
+  for (Thread& thread : threads) {
+    if (!is_watching(thread) || *thread.watched == thread.last_seen) continue;
+    thread.state = State::ready;
+    has_woken = true;
+  }
+  select(*first);
+  require(has_woken, "deadlock: a thread waits for a signal that no thread of its block will give");
+  return true;
 }
 
 // False if every thread has returned.
@@ -161,7 +181,7 @@ void run_block(const Launch& launch) {
       const int first = kLanes * (launch.reversed ? warps - 1 - step : step);
       run_warp(&threads[first], std::min(kLanes, count - first));
     }
-  } while (complete_barrier(threads));
+  } while (wake_watchers(threads) || complete_barrier(threads));
   running = nullptr;
 }
 
@@ -188,6 +208,12 @@ Votes meet_block(bool vote, Site site) {
   running->barrier = site;
   wait_as(State::at_barrier);
   return votes;
+}
+
+void wait_for_change(const uint32_t* word) {
+  running->watched = word;
+  running->last_seen = *word;
+  wait_as(State::watching);
 }
 
 Gathered<void> meet_warp(const char* instruction, unsigned mask, const void* value, size_t bytes) {

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <vector>
 
+#include "core/cuda/barrier_ptx.cuh"
 #include "core/cuda/packs.cuh"
 
 namespace fatops::detail {
@@ -137,6 +138,27 @@ TEST(Emulator, AnAsynchronousCopyLandsWhenItIsWaitedFor) {
   } else {
     EXPECT_EQ(results_of(copy_in_two_groups, 0, {1, 8}),
               (Ints{1, 2, 3, 0, kPoisoned, kPoisoned, kPoisoned, kPoisoned}));
+  }
+}
+
+// The second warp hands the first a value.
+__global__ void hand_over(int* out, int arrivals) {
+  __shared__ ptx::Mbarrier barrier;
+  __shared__ int value;
+  if (threadIdx.x == 0) ptx::mbarrier_init(barrier, arrivals);
+  __syncthreads();
+  if (threadIdx.x == kThreads - 1) value = 7;
+  if (block_warp() == 1) ptx::mbarrier_arrive(barrier);
+  ptx::mbarrier_wait(barrier, 0);
+  out[threadIdx.x] = value;
+}
+
+TEST(Emulator, AnMbarrierHoldsItsWaitersUntilTheLastArrival) {
+  if (FATOPS_ARCH < 80) {
+    EXPECT_DEATH(results_of(hand_over, kWarpSize), "must exist on the emulated architecture");
+  } else {
+    EXPECT_EQ(results_of(hand_over, kWarpSize), Ints(kThreads, 7));
+    EXPECT_DEATH(results_of(hand_over, kWarpSize + 1), "deadlock");
   }
 }
 

@@ -65,6 +65,17 @@ cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* shared_b
   std::tie(*grid, *block, *shared_bytes, *stream) = pushed();
   return cudaSuccess;
 }
+
+// From CUDA 13, nvcc launches through a handle. Here that is the kernel's entry itself.
+cudaError_t __cudaGetKernel(const void** handle, const void* entry) {
+  *handle = entry;
+  return cudaSuccess;
+}
+
+cudaError_t __cudaLaunchKernel(const void* handle, dim3 grid, dim3 block, void** arguments, size_t shared_bytes,
+                               cudaStream_t stream) {
+  return cudaLaunchKernel(handle, grid, block, arguments, shared_bytes, stream);
+}
 }
 // NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
 

@@ -17,6 +17,7 @@ int call_everything() {
     for (unsigned seed = 0; seed < kProblems; ++seed) {
       try {
         Trial trial(seed);
+        is_cublas_installed = seed % 4 != 0;
         caller->call(trial);
       } catch (const Exception& error) {
         std::fprintf(stderr, "seed %u: %s\n", seed, error.what());

@@ -1,9 +1,6 @@
 # fatops_plan_tests: each operator's choice of GPU kernel, tested with no GPU. Plans are not exported, so this program
 # links the library's own objects.
 
-find_package(GTest REQUIRED)
-find_package(Threads REQUIRED)
-
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(fatops_plan_tests ${sources} $<TARGET_OBJECTS:fatops>)
 target_compile_options(fatops_plan_tests PRIVATE -Og)

@@ -62,7 +62,7 @@ TEST(SparseConvPlan, OnlyWgmmaTakesTilesOf256Columns) {
   EXPECT_EQ(plan_on(cards::h100(), half).gather.tile_n, 256);
   EXPECT_EQ(plan_on(cards::h100(), half).weight.tile_n, 256);
   EXPECT_EQ(plan_on(cards::a100(), half).gather.tile_n, 128);
-  EXPECT_EQ(plan_on(cards::a100(), half).weight.tile_n, 128);
+  EXPECT_EQ(plan_on(cards::a100(), half).weight.tile_n, 256);
   EXPECT_EQ(plan_on(cards::h100(), layer(DType::f32, 300000, 256, 256)).gather.tile_n, 128);
 }
 
@@ -72,22 +72,30 @@ TEST(SparseConvPlan, OnlyWgmmaOn16BitsTakesTilesOf96Columns) {
   EXPECT_EQ(plan_on(cards::h100(), layer(DType::f32, 300000, 96, 96), true).gather.tile_n, 128);
 }
 
-TEST(SparseConvPlan, FewRowsGetNarrowTilesAndSplitK) {
-  const GatherPlan coarse = plan_on(cards::h100(), layer(DType::f16, 600, 256, 256)).gather;
-  EXPECT_EQ(coarse.tile_n, 64);
-  EXPECT_GT(coarse.split_k.extra_slices, 0);
-  EXPECT_EQ(plan_on(cards::h100(), layer(DType::f16, 300000, 256, 256)).gather.split_k.extra_slices, 0);
-  EXPECT_EQ(plan_on(cards::h100(), layer(DType::f16, 600, 256, 256, 125)).gather.split_k.extra_slices, 0);
+TEST(SparseConvPlan, TheScheduleFollowsTheNumberAndLengthOfTheTiles) {
+  const auto kind_of = [](const Problem& problem) { return plan_on(cards::h100(), problem).gather.schedule.kind; };
+  EXPECT_EQ(plan_on(cards::h100(), layer(DType::f16, 600, 256, 256)).gather.tile_n, 64);
+  EXPECT_EQ(kind_of(layer(DType::f16, 600, 256, 256)), Scheduling::stream_k);
+  EXPECT_EQ(kind_of(layer(DType::f16, 300000, 256, 256)), Scheduling::queue);
+  EXPECT_EQ(kind_of(layer(DType::f16, 40000, 32, 32)), Scheduling::fixed);
+  EXPECT_EQ(kind_of(layer(DType::f16, 600, 256, 256, 125)), Scheduling::fixed);
 }
 
-TEST(SparseConvPlan, SplitKKeepsItsPartialSumsWithinTheirLimit) {
-  Problem problem = layer(DType::f16, 2600, 256, 256);
+TEST(SparseConvPlan, StreamKKeepsItsPartialSumsWithinTheirLimit) {
+  Problem problem = layer(DType::f16, 20000, 256, 256);
+  const Gpu gpu = cards::h100();
   const int64_t slot_bytes = int64_t{kGatherTileM} * 256 * 4;
-  EXPECT_GT(plan_on(cards::h100(), problem).gather.split_k.slots, 50);
-  problem.max_partial_bytes = 51 * slot_bytes - 1;
-  EXPECT_EQ(plan_on(cards::h100(), problem).gather.split_k.slots, 50);
+  EXPECT_EQ(plan_on(gpu, problem).gather.schedule.workers, gpu.multiprocessors);
+  problem.max_partial_bytes = 111 * slot_bytes - 1;
+  EXPECT_EQ(plan_on(gpu, problem).gather.schedule.workers, 110);
   problem.max_partial_bytes = 30 * slot_bytes;
-  EXPECT_EQ(plan_on(cards::h100(), problem).gather.split_k.extra_slices, 0);
+  EXPECT_EQ(plan_on(gpu, problem).gather.schedule.kind, Scheduling::fixed);
+}
+
+TEST(SparseConvPlan, ShortWideTilesShareAMultiprocessorOnlyIfAllRunAtOnce) {
+  const Gpu gpu = cards::h100();
+  EXPECT_GT(plan_on(gpu, layer(DType::f16, 28000, 128, 96, 8)).gather.schedule.workers, gpu.multiprocessors);
+  EXPECT_EQ(plan_on(gpu, layer(DType::f16, 41000, 128, 96, 8)).gather.schedule.workers, gpu.multiprocessors);
 }
 
 TEST(SparseConvPlan, APaddedMapIsTiledForItsExpectedRows) {
@@ -96,7 +104,7 @@ TEST(SparseConvPlan, APaddedMapIsTiledForItsExpectedRows) {
   const GatherPlan plan = plan_on(cards::h100(), padded).gather;
   const GatherPlan exact = plan_on(cards::h100(), layer(DType::f16, 600, 256, 256)).gather;
   EXPECT_EQ(plan.tile_n, exact.tile_n);
-  EXPECT_EQ(plan.split_k.extra_slices, exact.split_k.extra_slices);
+  EXPECT_EQ(plan.schedule.workers, exact.schedule.workers);
   EXPECT_GE(plan.tiles_m * kGatherTileM, 100000);
 }
 
@@ -105,7 +113,7 @@ TEST(SparseConvPlan, StagesFitEachCardsSharedMemory) {
     for (const int channels : {8, 64, 128, 256}) {
       for (const int volume : {1, 27, 125}) {
         const Plan plan = plan_on(gpu, layer(DType::f16, 300000, channels, channels, volume));
-        EXPECT_GE(plan.gather.stages, 2);
+        EXPECT_TRUE(plan.gather.is_narrow || plan.gather.stages >= 2);
         EXPECT_LE(plan.gather.shared_bytes, gpu.shared_bytes_per_block);
         EXPECT_LE(plan.weight.shared_bytes, gpu.shared_bytes_per_block);
       }
@@ -121,6 +129,35 @@ TEST(SparseConvPlan, NarrowOrRaggedWeightsKeepTheirTileInRegisters) {
   EXPECT_EQ(kernel(cards::h100(), 67), WeightKernel::narrow);
   EXPECT_EQ(kernel(cards::h100(), 64), WeightKernel::wide);
   EXPECT_EQ(kernel(cards::t4(), 64), WeightKernel::portable);
+}
+
+TEST(SparseConvPlan, TheWeightsSlicesFillOneWave) {
+  const Gpu gpu = cards::h100();
+  const auto blocks = [&](int rows, int in_channels, int out_channels) {
+    return plan_on(gpu, layer(DType::f16, rows, in_channels, out_channels)).weight.blocks;
+  };
+  EXPECT_EQ(blocks(300000, 256, 256), gpu.multiprocessors);
+  EXPECT_EQ(blocks(300000, 384, 256), 2 * gpu.multiprocessors);
+  EXPECT_EQ(blocks(300000, 128, 128), 2 * gpu.multiprocessors);
+  EXPECT_LT(blocks(40000, 128, 128), 2 * gpu.multiprocessors);
+}
+
+TEST(SparseConvPlan, WithoutWgmmaTheLargestWeightsTakeSeveralWaves) {
+  const Gpu gpu = cards::a100();
+  EXPECT_EQ(plan_on(gpu, layer(DType::f16, 40000, 256, 256)).weight.blocks, gpu.multiprocessors);
+  EXPECT_EQ(plan_on(gpu, layer(DType::f16, 300000, 256, 256)).weight.blocks, 4 * gpu.multiprocessors);
+}
+
+TEST(SparseConvPlan, FewColumnsUnderALargeWindowGoPairByPair) {
+  const auto is_thin = [](const Gpu& gpu, int columns, int volume) {
+    Problem problem = layer(DType::f16, 50000, 32, columns, volume);
+    problem.gather.a.alignment = kChunkBytes;
+    return plan_on(gpu, problem).is_thin;
+  };
+  EXPECT_TRUE(is_thin(cards::a100(), 3, 125));
+  EXPECT_FALSE(is_thin(cards::a100(), 5, 125));
+  EXPECT_FALSE(is_thin(cards::a100(), 3, 27));
+  EXPECT_FALSE(is_thin(cards::t4(), 3, 125));
 }
 
 TEST(SparseConvPlan, CublasTakesLargeDenseProductsThatHaveNoTensorCores) {

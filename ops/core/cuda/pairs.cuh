@@ -28,6 +28,12 @@ __device__ __forceinline__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   return bit_cast<uint32_t>(__hmul2(as_native_pair<T>(a), as_native_pair<T>(b)));
 }
 
+// a * b + c
+template <typename T>
+__device__ __forceinline__ uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  return bit_cast<uint32_t>(__hfma2(as_native_pair<T>(a), as_native_pair<T>(b), as_native_pair<T>(c)));
+}
+
 template <typename T>
 __device__ __forceinline__ uint32_t greater_of_pairs(uint32_t a, uint32_t b) {
   return bit_cast<uint32_t>(__hmax2_nan(as_native_pair<T>(a), as_native_pair<T>(b)));

@@ -17,6 +17,10 @@ __device__ __forceinline__ void fence_proxy_async() { asm volatile("fence.proxy.
 __device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ __forceinline__ void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
+__device__ __forceinline__ void wgmma_wait_for_all_but_last() {
+  asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+}
+
 // The sums may be touched only after this.
 template <int Count>
 __device__ __forceinline__ void wgmma_wait(float (&sums)[Count]) {
@@ -32,6 +36,11 @@ __device__ __forceinline__ void wgmma_wait(float (&sums)[Count]) {
 #define FATOPS_NAMES_32 FATOPS_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define FATOPS_NAMES_48 FATOPS_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
 #define FATOPS_NAMES_64 FATOPS_NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define FATOPS_NAMES_80 FATOPS_NAMES_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define FATOPS_NAMES_96 FATOPS_NAMES_80 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define FATOPS_NAMES_112 FATOPS_NAMES_96 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
+#define FATOPS_NAMES_128 FATOPS_NAMES_112 ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define FATOPS_SUMS_64(at) FATOPS_SUMS_16(at), FATOPS_SUMS_16((at) + 16), FATOPS_SUMS_16((at) + 32), FATOPS_SUMS_16((at) + 48)
 #define FATOPS_WGMMA(form, flags)                                                                                   \
   if constexpr (N == 32) {                                                                                          \
     asm volatile("wgmma.mma_async.sync.aligned.m64n32" form " {" FATOPS_NAMES_16 "}, %16, %17, 1, 1, 1" flags ";"   \
@@ -42,10 +51,12 @@ __device__ __forceinline__ void wgmma_wait(float (&sums)[Count]) {
   } else if constexpr (N == 96) {                                                                                   \
     asm volatile("wgmma.mma_async.sync.aligned.m64n96" form " {" FATOPS_NAMES_48 "}, %48, %49, 1, 1, 1" flags ";"   \
                  : FATOPS_SUMS_16(0), FATOPS_SUMS_16(16), FATOPS_SUMS_16(32) : "l"(a), "l"(b));                     \
-  } else {                                                                                                          \
+  } else if constexpr (N == 128) {                                                                                  \
     asm volatile("wgmma.mma_async.sync.aligned.m64n128" form " {" FATOPS_NAMES_64 "}, %64, %65, 1, 1, 1" flags ";"  \
-                 : FATOPS_SUMS_16(0), FATOPS_SUMS_16(16), FATOPS_SUMS_16(32), FATOPS_SUMS_16(48)                    \
-                 : "l"(a), "l"(b));                                                                                 \
+                 : FATOPS_SUMS_64(0) : "l"(a), "l"(b));                                                             \
+  } else {                                                                                                          \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n256" form " {" FATOPS_NAMES_128 "}, %128, %129, 1, 1, 1" flags   \
+                 ";" : FATOPS_SUMS_64(0), FATOPS_SUMS_64(64) : "l"(a), "l"(b));                                     \
   }
 // clang-format on
 
@@ -54,7 +65,7 @@ __device__ __forceinline__ void wgmma_wait(float (&sums)[Count]) {
 // sums, as N / 8 results of `mma_16x8x16`.
 template <typename T, int N, bool Transposed>
 __device__ __forceinline__ void wgmma(float* sums, uint64_t a, uint64_t b) {
-  static_assert(N == 32 || N == 64 || N == 96 || N == 128);
+  static_assert(N == 32 || N == 64 || N == 96 || N == 128 || N == 256);
   if constexpr (std::is_same_v<T, float>) {
     static_assert(!Transposed);
     FATOPS_WGMMA("k8.f32.tf32.tf32", "")
@@ -70,10 +81,15 @@ __device__ __forceinline__ void wgmma(float* sums, uint64_t a, uint64_t b) {
 }
 
 #undef FATOPS_WGMMA
+#undef FATOPS_NAMES_128
+#undef FATOPS_NAMES_112
+#undef FATOPS_NAMES_96
+#undef FATOPS_NAMES_80
 #undef FATOPS_NAMES_64
 #undef FATOPS_NAMES_48
 #undef FATOPS_NAMES_32
 #undef FATOPS_NAMES_16
+#undef FATOPS_SUMS_64
 #undef FATOPS_SUMS_16
 #undef FATOPS_SUMS_4
 

@@ -49,6 +49,9 @@ struct Votes {
 // Waits for every thread of the block that has not returned.
 Votes meet_block(bool vote, Site site);
 
+// Lets the block's other threads run until one of them has changed `word`.
+void wait_for_change(const uint32_t* word);
+
 // What the lanes brought to a warp-wide instruction. Valid until this thread's next one.
 template <typename T>
 struct Gathered {

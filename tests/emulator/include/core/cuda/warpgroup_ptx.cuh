@@ -10,6 +10,7 @@ constexpr bool kHasWgmma = __CUDA_ARCH__ == 900;
 inline void fence_proxy_async() {}
 inline void wgmma_fence() {}
 inline void wgmma_commit() {}
+inline void wgmma_wait_for_all_but_last() {}
 
 template <int Count>
 void wgmma_wait(float (&)[Count]) {}

@@ -1,0 +1,89 @@
+// What the producers and the consumers of a block of the gather share: a ring of tiles, and a ring of stages.
+#pragma once
+
+#include "core/cuda/ring.cuh"
+#include "sparse_conv/tile_scheduler.cuh"
+
+namespace fatops::detail::convolution {
+
+constexpr int kProducerWarps = kProducerThreads / kWarpSize;
+constexpr int kProducerRows = kGatherTileM / kProducerWarps;
+
+template <int Slots>
+class RingBarriers {
+ public:
+  __device__ __forceinline__ void init(int slot, int fillers) {
+    ptx::mbarrier_init(full_[slot], fillers);
+    ptx::mbarrier_init(empty_[slot], kTensorWarps);
+  }
+
+  __device__ __forceinline__ void wait_until_empty(RingPosition at) { ptx::mbarrier_wait(empty_[at.slot], at.lap ^ 1); }
+  __device__ __forceinline__ void wait_until_full(RingPosition at) { ptx::mbarrier_wait(full_[at.slot], at.lap); }
+  __device__ __forceinline__ bool is_full(RingPosition at) { return ptx::mbarrier_test(full_[at.slot], at.lap); }
+
+  // For each thread that has started copies into the slot.
+  __device__ __forceinline__ void fill_by_copies(RingPosition at) { ptx::mbarrier_arrive_after_copies(full_[at.slot]); }
+  // For whole warps.
+  __device__ __forceinline__ void fill(RingPosition at) { arrive_as_warp(full_[at.slot]); }
+  __device__ __forceinline__ void release(RingPosition at) { arrive_as_warp(empty_[at.slot]); }
+
+ private:
+  static __device__ __forceinline__ void arrive_as_warp(ptx::Mbarrier& barrier) {
+    __syncwarp();
+    if (warp_lane() == 0) ptx::mbarrier_arrive(barrier);
+  }
+
+  ptx::Mbarrier full_[Slots];
+  ptx::Mbarrier empty_[Slots];
+};
+
+// A tile under one pass of offsets.
+struct alignas(kChunkBytes) TileNote {
+  unsigned present[kProducerWarps];  // The offsets that some row of each producer warp has.
+  int tile;
+  int has_next;
+  int after_next;          // The block's tile after the next one.
+  int rows[kGatherTileM];  // Of the result, or -1.
+
+  // Those of the aligned group of `Rows` that holds the row at `place`.
+  template <int Rows>
+  __device__ __forceinline__ unsigned offsets_of(int place) const {
+    constexpr int kSlabs = Rows / kProducerRows;
+    unsigned offsets = 0;
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) offsets |= present[place / Rows * kSlabs + slab];
+    return offsets;
+  }
+};
+
+// The start of shared memory. The neighbours of the producers' tile follow it, an offset at a time, and then the
+// stages.
+template <int N>
+struct alignas(kChunkBytes) GatherPipeline {
+  static constexpr int kStageBytes = (kGatherTileM + N) * kLineBytes;
+
+  float bias[N];
+  TileNote notes[kTilesInFlight];
+  RingBarriers<kTilesInFlight> note_ring;
+  RingBarriers<kMaxGatherStages> stage_ring;
+  TileScheduler scheduler;
+
+  // For the whole block, before a barrier.
+  __device__ __forceinline__ void init() {
+    if (block_thread() < kTilesInFlight) note_ring.init(block_thread(), kProducerWarps);
+    if (block_thread() < kMaxGatherStages) stage_ring.init(block_thread(), kProducerThreads);
+  }
+
+  __device__ __forceinline__ int* neighbors(int offset) {
+    return reinterpret_cast<int*>(this + 1) + offset * kNeighborPitch;
+  }
+
+  __device__ __forceinline__ char* first_stage(int volume) {
+    char* end = reinterpret_cast<char*>(neighbors(min(volume, kOffsetsPerPass)));
+    return end + (-ptx::shared_address(end) & (kStageAlignment - 1));
+  }
+};
+
+static_assert(sizeof(GatherPipeline<64>) <= gather_table_bytes(64, 0), "the plan reserves too little");
+
+}  // namespace fatops::detail::convolution
