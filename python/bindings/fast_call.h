@@ -12,6 +12,8 @@ inline py::object owned(PyObject* result) {
   return py::reinterpret_steal<py::object>(result);
 }
 
+inline bool is_true(PyObject* result) { return PyObject_IsTrue(owned(result).ptr()) == 1; }
+
 inline size_t as_size(py::handle number) {
   const size_t size = PyLong_AsSize_t(number.ptr());
   if (size == SIZE_MAX) throw py::error_already_set();

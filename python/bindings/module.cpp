@@ -3,6 +3,8 @@
 
 #include "errors.h"
 
+// The package's caches rely on the GIL. The module does not declare `py::mod_gil_not_used`, so a
+// free-threaded Python turns the GIL on when it is imported. The kernels run without it either way.
 PYBIND11_MODULE(_native, module) {
   using namespace fatops::python;
   py::register_local_exception<NoImageError>(module, "NoImageError", PyExc_RuntimeError);

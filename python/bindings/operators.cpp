@@ -2,6 +2,7 @@
 #include <cmath>
 #include <memory_resource>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "arrays.h"
@@ -100,6 +101,7 @@ class Invocation {
       : op_(*fatops_operator_at(index)),
         given_(&PyTuple_GET_ITEM(given.ptr(), 0)),
         count_(std::max(given.size(), op_.input_count)),
+        backend_(backend),
         arrays_(backend),
         attributes_(op_, given_ + op_.input_count, count_ - op_.input_count, arrays_),
         arguments_{sizeof(arguments_),  inputs_,  op_.input_count, attributes_.values(),
@@ -121,7 +123,8 @@ class Invocation {
     double elements = 0;
     for (size_t index = 0; index < op_.output_count; ++index) {
       fatops_view& output = outputs_[index];
-      if (op_.outputs[index].is_optional != 0 && !wanted.is_none() && !py::bool_(wanted[py::int_(index)])) {
+      if (op_.outputs[index].is_optional != 0 && !wanted.is_none() &&
+          !is_true(PySequence_GetItem(wanted.ptr(), static_cast<Py_ssize_t>(index)))) {
         output = kAbsent;
       }
       double product = 1;
@@ -139,7 +142,7 @@ class Invocation {
     for (size_t index = 0; index < op_.output_count; ++index) {
       outputs_[index] = arrays_.view_of(results[index], op_.outputs[index].name);
     }
-    arrays_.enter(given_[0], inputs_[0], op_.follows_tf32 != 0);
+    enter();
     run();
   }
 
@@ -148,7 +151,7 @@ class Invocation {
     // A mistaken argument can ask for any amount of memory. Beside a result this large, checking first costs nothing.
     constexpr double kLargeResult = 1 << 24;
     if (infer() > kLargeResult) check();
-    arrays_.enter(given_[0], inputs_[0], op_.follows_tf32 != 0);
+    enter();
     py::object arrays[kMostArguments];
     int64_t rows[kMostArguments] = {};
     for (size_t index = 0; index < op_.output_count; ++index) {
@@ -167,10 +170,20 @@ class Invocation {
   }
 
  private:
+  // A library may have one TF32 switch for matrix products and another for dense convolutions.
+  void enter() {
+    const bool is_convolution = op_.follows_tf32 != 0 && std::string_view(op_.family) == "deform_conv";
+    arrays_.enter(given_[0], inputs_[0], op_.follows_tf32 != 0 && !is_convolution);
+    context_ = arrays_.context();
+    if (is_convolution && inputs_[0].device.kind == FATOPS_CUDA && inputs_[0].dtype == FATOPS_FLOAT32) {
+      context_.allow_tf32 = backend_.attr("allows_convolution_tf32")().cast<bool>() ? 1 : 0;
+    }
+  }
+
   void run() {
     const fatops_code code = [&] {
       const py::gil_scoped_release unlocked;
-      return fatops_run(&op_, &arguments_, &arrays_.context());
+      return fatops_run(&op_, &arguments_, &context_);
     }();
     arrays_.raise_unless_ok(code);
   }
@@ -178,7 +191,9 @@ class Invocation {
   const fatops_operator& op_;
   PyObject* const* given_;
   size_t count_;
+  py::handle backend_;
   Arrays arrays_;
+  fatops_context context_{};
   Attributes attributes_;
   fatops_view inputs_[kMostArguments];
   fatops_view outputs_[kMostArguments];

@@ -8,9 +8,11 @@ namespace {
 // The arguments of `make_router`, in order. `fatops._backends.tracing` says what each is.
 enum Part : uint8_t { kTensor, kParameter, kWatchers, kForwardMode, kLevel, kIsGradEnabled, kRequiresGrad, kIsNeg };
 
-bool is_true(PyObject* answer) {
-  const py::object held = owned(answer);
-  return answer != Py_False && PyObject_IsTrue(answer) == 1;
+// A question is a Python function, or the address of a C++ one with its argument.
+bool ask(PyObject* question) {
+  if (!PyTuple_Check(question)) return is_true(PyObject_CallObject(question, nullptr));
+  const auto function = reinterpret_cast<bool (*)(size_t)>(PyLong_AsVoidPtr(PyTuple_GET_ITEM(question, 0)));
+  return function(as_size(PyTuple_GET_ITEM(question, 1)));
 }
 
 // Looks at the first `floating` arguments, of which the first `differentiable` can be given a gradient. Returns whether
@@ -18,23 +20,24 @@ bool is_true(PyObject* answer) {
 py::object route(py::handle parts, py::handle floating, py::handle differentiable, const py::tuple& arguments) {
   const auto part = [&](Part index) { return PyTuple_GET_ITEM(parts.ptr(), index); };
   PyObject* const* tensors = &PyTuple_GET_ITEM(arguments.ptr(), 0);
-  const size_t count = std::min(as_size(floating), arguments.size());
+  const size_t count = std::min(as_size(floating), arguments.size()), with_gradients = as_size(differentiable);
   for (size_t index = 0; index < count; ++index) {
     const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(tensors[index]));
     if (tensors[index] != Py_None && type != part(kTensor) && type != part(kParameter)) return py::none();
   }
   for (const py::handle is_watching : py::reinterpret_borrow<py::tuple>(part(kWatchers))) {
-    if (is_true(PyObject_CallObject(is_watching.ptr(), nullptr))) return py::none();
+    if (ask(is_watching.ptr())) return py::none();
   }
   if (PyLong_AsLong(owned(PyObject_GetAttr(part(kForwardMode), part(kLevel))).ptr()) >= 0) return py::none();
 
-  const bool is_grad_enabled = is_true(PyObject_CallObject(part(kIsGradEnabled), nullptr));
+  const bool is_grad_enabled = ask(part(kIsGradEnabled));
   bool records = false;
   for (size_t index = 0; index < count; ++index) {
     if (tensors[index] == Py_None) continue;
     if (is_true(PyObject_CallFunctionObjArgs(part(kIsNeg), tensors[index], nullptr))) return py::none();
-    if (!is_grad_enabled || !is_true(PyObject_GetAttr(tensors[index], part(kRequiresGrad)))) continue;
-    if (index >= as_size(differentiable)) return py::none();
+    if (!is_grad_enabled || (records && index < with_gradients)) continue;
+    if (!is_true(PyObject_GetAttr(tensors[index], part(kRequiresGrad)))) continue;
+    if (index >= with_gradients) return py::none();
     records = true;
   }
   return py::bool_(records);

@@ -15,7 +15,11 @@ from fatops._backends.tracing import is_compiling, is_exporting_onnx, is_tracing
 from fatops._cached.with_torch import CachedTensors, is_differentiated
 from fatops._coordinates import MAX_CORNER_AXES
 from fatops._offsets import Displacements
+from fatops._ops import convolution, image_groups, modulation
+from fatops._ops.dcn import V3_BACKWARD as DCNV3_BACKWARD
+from fatops._ops.dcn import V4_BACKWARD as DCNV4_BACKWARD
 from fatops._ops.deform_attn import attention_gradients
+from fatops._ops.deform_conv import FORWARD as DEFORM_CONV
 from fatops._ops.points import expect_counts
 from fatops._ops.reduce_rows import GROUP_LINKS
 from fatops._ops.reduce_rows import WITH_RECORD as REDUCE_WITH_RECORD
@@ -53,6 +57,9 @@ from fatops.sparse._tensor import (
 )
 
 __all__ = [
+    "DCNV3_BACKWARD",
+    "DCNV4_BACKWARD",
+    "DEFORM_CONV",
     "GROUP_LINKS",
     "MAX_CORNER_AXES",
     "REDUCE_WITH_RECORD",
@@ -84,6 +91,7 @@ __all__ = [
     "attention_gradients",
     "centred_padding",
     "checked_arguments",
+    "convolution",
     "convolve_sites",
     "dense_index",
     "dense_rows",
@@ -104,12 +112,14 @@ __all__ = [
     "filter_size",
     "fused_block",
     "grid_coordinates",
+    "image_groups",
     "is_compiling",
     "is_differentiated",
     "is_exporting_onnx",
     "is_tracing",
     "is_transforming",
     "is_unobserved",
+    "modulation",
     "multiply_rows",
     "parse_factors",
     "parse_padding",

@@ -13,16 +13,18 @@ OPERATORS = FAMILIES
 
 
 class ImageReport(NamedTuple):
-    """Which compiled code runs an operator on a device."""
+    """Which kernel image, or compiled form of the kernels, runs an operator on a device."""
 
     device: str
     """Where the work is done: "cuda:0", or "cpu", which a GPU with no usable image also reports."""
     device_name: str
+    """The model of the GPU or of the processor."""
     image: str
     """Such as "sm_90a", "compute_80" or "avx2"."""
     kind: str
     """"sass", "ptx" (compiled by the driver) or "cpu"."""
     reason: str
+    """Why that image was chosen, in words."""
     present: tuple[str, ...]
     """The images that the library holds for the kind of device that was asked about."""
 

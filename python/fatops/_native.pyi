@@ -1,6 +1,8 @@
 from typing import Any, Callable, Sequence
 
-class NoImageError(RuntimeError): ...
+class NoImageError(RuntimeError):
+    """No kernel image fits the GPU, and `FATOPS_FALLBACK=error` forbids computing on the CPU instead."""
+
 class UnusualArgument(ValueError): ...
 
 def version() -> str: ...

@@ -15,7 +15,7 @@ _FAR = 2**32
 
 
 def kernel_offsets(kernel_size: Any, dimension: int, region: str = "cube") -> list[list[int]]:
-    """The offsets [K][dimension] of a kernel, in the order of its weights.
+    """The offsets `[K][dimension]` of a kernel, in the order of its weights.
 
     In a "cube" the first axis varies fastest; an odd size is centred and an even one starts at 0. A "cross", whose
     sizes are odd, has the centre and then, axis by axis, 1 .. r and -r .. -1.

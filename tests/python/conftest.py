@@ -11,13 +11,14 @@ from fatops import _native
 
 
 @pytest.fixture(params=["cpu", "cuda"])
-def device(request):
+def device(request, monkeypatch):
     """Runs a test on the CPU and on the GPU, where it is skipped unless one of the library's images runs."""
     if request.param == "cuda":
         if not torch.cuda.is_available():
             pytest.skip("no GPU")
         if fatops.selected_image(device="cuda").kind == "cpu":
             pytest.skip("no image for this GPU")
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # Tests that want TF32 ask for it.
     return request.param
 
 
@@ -94,3 +95,9 @@ def launches(monkeypatch):
 
     monkeypatch.setattr(_native, "run", counted)
     return ran
+
+
+@pytest.fixture
+def without_tf32(monkeypatch):
+    """cuDNN's fp32 convolutions use TF32 by default."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)

@@ -5,24 +5,28 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import fatops.onnx
+from fatops._backends.description import DEFINITIONS
+from fatops._backends.onnx_export import is_exported
+
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
 
 DENSE = [
-    "deform_attn",
-    "deform_attn_fused",
-    "bias_act",
-    "upfirdn2d",
-    "filtered_lrelu",
-    "flow_projection",
-    "filter_interpolation",
-    "correlation",
+    *(name for name, op in DEFINITIONS.items() if is_exported(op)),
     "ragged_attention",
     "discrete_attention",
     "fused_attention_on_points",
     "smooth_bias_act",
     "strided_correlation",
 ]
+
+
+def library_or_skip():
+    try:
+        return fatops.onnx.library_path()
+    except FileNotFoundError:
+        pytest.skip("fatops was built without ONNX Runtime's header", allow_module_level=True)
 
 
 class Calling(torch.nn.Module):
@@ -48,13 +52,17 @@ def exported(path, function, operands, dynamo=False, axes=(0,), export=torch.onn
     return onnx.load(str(path))
 
 
-def run(model, operands, library=None, threads="1"):
+def session_of(model, library=None, threads="1"):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     if library:
         options.add_session_config_entry("fatops.threads", threads)
         options.register_custom_ops_library(library)
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+
+def run(model, operands, library=None, threads="1"):
+    session = session_of(model, library, threads)
     given = {f"input{place}": operand.numpy() for place, operand in enumerate(operands)}
     return [torch.from_numpy(np.array(result)) for result in session.run(None, given)]
 

@@ -4,12 +4,15 @@ import torch
 
 import fatops
 from fatops import sparse
-from fatops._ops import normalize_rows, sparse_conv
+from fatops._ops import modulation, normalize_rows, sparse_conv
 from fatops._ops.coordinates import BUILD_MAP, FIND_NEIGHBORS, LIST_PAIRS
+from fatops._ops.modulation_kernels import CHANGE_LAYOUT
 
 NAMES = [
     "deform_attn",
     "deform_attn_fused",
+    "dcnv3",
+    "dcnv4",
     "bias_act",
     "upfirdn2d",
     "filtered_lrelu",
@@ -17,6 +20,7 @@ NAMES = [
     "flow_projection",
     "filter_interpolation",
     "correlation",
+    "deform_conv2d",
 ]
 # Other forms of the same operators, and those that take only tensors.
 FORMS = [
@@ -30,6 +34,7 @@ FORMS = [
     "scatter_mean",
     "gather_max",
     "scatter_max",
+    "modulated_conv2d",
 ]
 
 
@@ -47,6 +52,11 @@ def sample_call(name, convert):
     if name == "deform_attn_fused":
         operands = draw((2, 16, 2, 8), (2, 5, 2, 4), (2, 5, 2, 2, 3, 2), (2, 5, 2, 2, 3))
         return lambda value, *rest: fatops.ms_deform_attn_fused(value, [(3, 4), (2, 2)], None, *rest), operands
+    if name == "dcnv3":
+        operands = draw((2, 4, 5, 6), (2, 2, 5, 24), (2, 2, 5, 12))
+        return lambda *given: fatops.dcnv3(*given, (2, 3), (2, 1), (0, 1), 1, 2, 1.5), operands
+    if name == "dcnv4":
+        return lambda *given: fatops.dcnv4(*given, groups=2), draw((2, 4, 5, 32), (2, 4, 5, 56))
     if name == "bias_act":
         return lambda x, b: fatops.bias_act(x, b, act="lrelu", clamp=1.5), draw((2, 3, 5, 4), (3,))
     if name == "upfirdn2d":
@@ -55,12 +65,22 @@ def sample_call(name, convert):
     if name == "filtered_lrelu":
         f = draw((12,))[0] / 6
         return lambda x, b: fatops.filtered_lrelu(x, f, f, b, up=2, down=2, padding=11), draw((2, 3, 9, 12), (3,))
+    if name == "modulated_conv2d":
+        (f,) = draw((4, 4))
+        options = {"up": 2, "padding": 1, "resample_filter": f / 8, "act": "lrelu", "clamp": 3}
+        operands = draw((2, 4, 5, 6), (4, 4, 3, 3), (2, 4), (2, 1, 1, 1), (4,))
+        return lambda x, *rest: fatops.modulated_conv2d(x - 0.5, *rest, **options), operands
     if name == "flow_projection":
         return lambda flow, weight: fatops.flow_projection(flow, weight, True), draw((2, 2, 9, 12), (2, 1, 9, 12))
     if name == "filter_interpolation":
         return lambda *given: fatops.filter_interpolation(*given), draw((2, 8, 9, 12), (2, 2, 9, 12), (2, 16, 9, 12))
     if name == "correlation":
         return lambda a, b: fatops.correlation(a, b), draw((2, 3, 9, 12), (2, 3, 9, 12))
+    if name == "deform_conv2d":
+        operands = draw((2, 16, 5, 6), (2, 12, 5, 6), (4, 24), (4,), (2, 6, 5, 6))
+        return lambda x, offset, weight, bias, mask: fatops.deform_conv2d(
+            x, offset, weight.reshape(4, 8, 1, 3), bias, 1, (0, 2), (1, 2), mask
+        ), operands
     if name in ("ragged_attention", "discrete_attention"):
         tables = convert(torch.tensor([[3, 4], [2, 2]])), convert(torch.tensor([4, 0]))
         options = {"points_per_level": [1, 3], "discrete": name == "discrete_attention"}
@@ -124,6 +144,9 @@ def run_every_operator(device):
             results += torch.autograd.grad(first.square().sum(), leaves)
     results += [function(*given) for function, given in geometric_calls(lambda tensor: tensor.to(device)).values()]
     generator = torch.Generator().manual_seed(2)
+    image, scale = (torch.rand(shape, generator=generator).to(device) for shape in ((2, 3, 4, 5), (2, 3)))
+    results.append(modulation.filter_scaled(image, scale, scale, None, None, scale[0]))
+    results.append(CHANGE_LAYOUT(image, 4, True))
     cells = torch.randint(0, 4, (40, 3), generator=generator).to(device)
     results += fatops.CoordinateMap(cells).corners(cells + 0.25, torch.float32)
     features, mean, variance = (torch.rand(shape, generator=generator).to(device) for shape in ((40, 3), 3, 3))
@@ -137,7 +160,7 @@ def run_every_operator(device):
     results += [
         after,
         *saved,
-        *normalize_rows.THROUGH_CONVOLUTION(after, *saved, None, *layer, *tables[:6], *[None] * 4, tables[6]),
+        *normalize_rows.THROUGH_CONVOLUTION(after, *saved, None, *layer, None, *tables[1:6], *[None] * 4, tables[6]),
     ]
     results.append(sparse_conv.DENSE(features, kernel[0], mean))
     results += normalize_rows.BACKWARD(output, features, statistics)

@@ -53,9 +53,15 @@ CALLS = {
         fatops.ms_deform_attn_fused,
         {"value": VALUE, "reference_points": (2, 3, 2, 4), "offsets": LOCATIONS, "logits": WEIGHTS, **TABLES},
     ),
+    "dcnv3": (fatops.dcnv3, {"input": IMAGE, "offset": (*IMAGE[:3], 18), "mask": (*IMAGE[:3], 9)}),
+    "dcnv4": (fatops.dcnv4, {"input": IMAGE, "offset_mask": (*IMAGE[:3], 32)}),
     "flow_projection": (fatops.flow_projection, {"flow": FLOW, "weight": PLANE}),
     "filter_interpolation": (fatops.filter_interpolation, {"image": IMAGE, "flow": FLOW, "filter": TAPS}),
     "correlation": (fatops.correlation, {"a": IMAGE, "b": IMAGE, "max_displacement": 1}),
+    "deform_conv2d": (
+        fatops.deform_conv2d,
+        {"input": IMAGE, "offset": FLOW, "weight": (4, 3, 1, 1), "bias": (4,), "mask": PLANE},
+    ),
 }
 OPERATORS = list(CALLS)
 CALLS.update(
@@ -239,7 +245,8 @@ def test_a_filter_for_device_0_goes_to_the_first_gpu():
 def test_an_empty_batch_gives_empty_results_and_zero_gradients(device, poisoned, call):
     function, operands = prepared(call, device)
     shape = function(**operands).shape
-    leaves = {name: (tensor[:0] if tensor.ndim > 2 else tensor).requires_grad_() for name, tensor in operands.items()}
+    batched = [name for name, tensor in operands.items() if tensor.ndim > 2 and len(tensor) == shape[0]]
+    leaves = {name: (tensor[:0] if name in batched else tensor).requires_grad_() for name, tensor in operands.items()}
     result = function(**leaves)
     assert result.shape == (0, *shape[1:])
     result.sum().backward()

@@ -60,8 +60,9 @@ def test_json_has_the_layout_of_google_benchmark(quick_run):
 def test_report_shows_a_plot_for_each_operator(quick_run, tmp_path):
     assert main(["bench", "--load", str(quick_run[0]), "--report", str(tmp_path)]) == 0
     plots = re.findall(r'<img src="([^"]+)"', (tmp_path / "index.html").read_text())
-    assert len(plots) == len(fatops.OPERATORS)
-    for operator in fatops.OPERATORS:
+    families = (*fatops.OPERATORS, "dcn")  # DCNv3 and DCNv4 run on attention's kernels.
+    assert len(plots) == len(families)
+    for operator in families:
         assert [plot for plot in plots if operator in plot and operator in (tmp_path / plot).read_text()]
 
 

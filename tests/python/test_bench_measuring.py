@@ -1,5 +1,6 @@
 """What the benchmark suite measures, and what it refuses to."""
 
+import functools
 import sys
 import types
 
@@ -58,7 +59,7 @@ def test_a_users_voxels_are_unique_shifted_and_in_order_of_first_occurrence(tmp_
     assert cloud.coordinates.tolist() == [[batch, *voxel] for batch in (0, 1) for voxel in voxels]
 
 
-def test_the_floor_is_the_traffic_at_the_copys_rate():
+def test_the_roofline_is_the_traffic_at_the_copys_rate():
     case = quick_case("bias_act/small")
     array_bytes = 4 * np.prod(case.parameters["shape"])
     floors = [row["floor_time"] for row in our_rows(case)]
@@ -122,7 +123,8 @@ def test_an_installed_extension_is_checked_and_timed(install):
 
     install("MultiScaleDeformableAttention", ms_deform_attn_forward=forward, ms_deform_attn_backward=backward)
     workload = worker.workload_of(quick_case("small_local"), CPU)
-    original = peers.deform_attn(workload.shapes, workload.starts)[0]
+    (original,) = peers.deform_attn([])
+    original = original._replace(function=functools.partial(original.function, workload.shapes, workload.starts))
     row = Measurer(workload, CONTEXT).measure(original, "backward")
     assert row["name"].endswith("backward/original")
     assert row["relative_error"] < 1e-6
@@ -156,13 +158,13 @@ def test_a_late_host_is_never_counted_as_gpu_time(monkeypatch, host_microseconds
         return 3000 + max(host_microseconds - head_start, 0), host_microseconds < head_start
 
     monkeypatch.setattr(timing, "_between_events", between_events)
-    monkeypatch.setattr(timing, "_busy_time", lambda action: 2000)
+    monkeypatch.setattr(timing, "busy_time", lambda action: 2000)
     taken = timing.gpu_time(print, torch.device("cuda"), "queued", timing.Timing(40, 0, 1), sets=1)
     assert (taken.median, taken.method) == expected
 
 
 def test_a_slow_call_is_profiled_singly_however_many_sets_there_are(monkeypatch):
-    monkeypatch.setattr(timing, "_busy_time", lambda action: action() or 2000)
+    monkeypatch.setattr(timing, "busy_time", lambda action: action() or 2000)
     counts = []
     timing.gpu_time(counts.append, torch.device("cuda"), "kernels", timing.Timing(10_000, 0, 1), sets=48)
     assert counts == [1, 1, 1]
@@ -174,7 +176,7 @@ def test_a_slow_call_is_profiled_singly_however_many_sets_there_are(monkeypatch)
 )
 def test_unsteady_batches_are_taken_again(monkeypatch, attempts, median):
     times = [taken for attempt in attempts for taken in attempt]
-    monkeypatch.setattr(timing, "_busy_time", lambda action: times.pop(0))
+    monkeypatch.setattr(timing, "busy_time", lambda action: times.pop(0))
     taken = timing.gpu_time(print, torch.device("cuda"), "kernels", timing.Timing(10_000, 0, 1), sets=1)
     assert (taken.median, times) == (median, [])
 

@@ -67,6 +67,33 @@ def test_many_heads_and_queries(device):
     check(operands(device, torch.float16, ENCODER, queries=9000, heads=8, channels=32, points=2), ENCODER)
 
 
+@pytest.mark.parametrize(
+    ("shapes", "points", "queries"),
+    [
+        ([*ENCODER, (3, 5)], 4, None),
+        (ENCODER[::-1], 4, None),
+        (ENCODER, [8, 12, 4], 3001),
+        ([(131, 23)], 4, None),
+        ([(2, 1500), (40, 3)], 8, None),
+        ([(50, 60), (1, 7), (7, 1)], 4, None),
+        ([(2, 4100)], 4, 3001),
+    ],
+)
+def test_queries_that_fill_the_gpu(device, dtype, shapes, points, queries):
+    if device == "cpu" or dtype == torch.float64:
+        pytest.skip("its kernel does not depend on the number of queries")
+    queries = queries or sum(h * w for h, w in shapes)
+    arrays = operands(device, dtype, shapes, batch=5, queries=queries, heads=6, channels=32, points=points)
+    for tensor in arrays.values():
+        tensor.view(-1)[[0, 1001, 20002, -1]] = tensor.new_tensor([math.nan, math.inf, -math.inf, math.inf])
+    tables, ragged = (torch.tensor(shapes, device=device), None), points if isinstance(points, list) else None
+    got, expected = (
+        fatops.ms_deform_attn(value, *tables, arrays["locations"], arrays["weights"], points_per_level=ragged)
+        for value in (arrays["value"], arrays["value"].double())
+    )
+    assert_matches(got, expected)
+
+
 @pytest.mark.parametrize("queries", [1500, 5000])
 @pytest.mark.parametrize("repeatable", [False, True])
 def test_samples_crowded_into_a_few_cells(device, dtype, queries, repeatable, request):

@@ -28,7 +28,6 @@ def calls_of(name, device):
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(_native, "run", recorded)
-            patch.setattr("fatops._ops.sparse_conv_eager.CAN_HIDE_TABLES", False)  # The registered form takes them.
             run_every_operator(device)
     return _calls[device][name]
 

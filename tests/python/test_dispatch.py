@@ -141,6 +141,7 @@ def stranded_device(request, monkeypatch):
     return "cpu"
 
 
+@pytest.mark.usefixtures("without_tf32")
 def test_fallback_warns_once_and_computes(stranded_device, launches, monkeypatch):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

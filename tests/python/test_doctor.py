@@ -102,7 +102,7 @@ def test_a_geforce_920m():
 def test_a_gtx_1080_under_a_cu130_pytorch():
     expect(
         machine(GTX_1080, torch=CU130),
-        ("pytorch-no-image", "fatops cannot mend PyTorch's own kernels", '"torch==2.11.*"', "/whl/cu126"),
+        ("pytorch-no-image", "fatops cannot fix PyTorch's own kernels", '"torch==2.11.*"', "/whl/cu126"),
         ("build-nvcc-arch", "Unsupported gpu architecture 'compute_61'", "CUDA 8.0 to 12.9", "cuda-12.6.0"),
     )
 
@@ -141,7 +141,7 @@ def test_gpus_of_which_this_build_covers_one():
     ("cards", "facts", "texts"),
     [
         ([RTX_5090], {"torch": TORCH_1_13, "python": (3, 7)}, ["python=3.9", '"torch==2.7.*"', "cu128"]),
-        ([GTX_1080, RTX_5090], {}, ["No official build serves all of these GPUs"]),
+        ([GTX_1080, RTX_5090], {}, ["No official build supports all of these GPUs"]),
         ([("A later GPU", 130, "compute_120")], {}, ["machine code for sm_130", "--upgrade torch"]),
     ],
 )
@@ -152,7 +152,7 @@ def test_which_pytorch_would_run(cards, facts, texts):
 
 
 def test_a_pytorch_that_is_a_cpu_build_or_broken_or_too_new_for_the_driver():
-    expect(machine(RTX_3090, torch=CPU_TORCH), ("pytorch-cpu-build", "cannot mend", '"torch==2.7.*"', "cu128"))
+    expect(machine(RTX_3090, torch=CPU_TORCH), ("pytorch-cpu-build", "cannot fix", '"torch==2.7.*"', "cu128"))
     expect(machine(RTX_3090, torch=Torch(error="ImportError: x")), ("pytorch-broken", "ImportError: x", "pip install"))
     expect(machine(RTX_3090, torch=CU130, cuda=(12, 4)), ("pytorch-driver-too-old", '"torch==2.11.*"', "cu128"))
 
@@ -213,7 +213,7 @@ def test_a_jetson_is_not_given_a_desktops_packages():
 
 
 def test_a_missing_driver():
-    expect(machine(cuda=None, torch=CPU_TORCH, toolchain=Toolchain()), ("no-driver", "nothing needs mending"))
+    expect(machine(cuda=None, torch=CPU_TORCH, toolchain=Toolchain()), ("no-driver", "nothing needs fixing"))
     expect(machine(cuda=None, has_card=True, torch=CU130), ("no-driver", "GPU but no driver", "driver 580 or later"))
     expect(machine(cuda=None, wsl=True), ("no-driver", "driver 525 or later in Windows, never inside WSL"))
     expect(machine(cuda=None, container=True), ("no-driver", "--gpus all"))

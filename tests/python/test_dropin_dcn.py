@@ -134,8 +134,8 @@ def test_the_layer(device):
         (0, torch.zeros(2, 3, 5, 31), r"input must have shape \[2, 3, 5, 32\]"),
         (1, torch.zeros(2, 5, 3, 36), r"offset must have shape \[2, 3, 5, 36\]"),
         (2, torch.zeros(2, 3, 5, 18, dtype=torch.int32), "mask must be float16"),
-        (3, 9, "padded size must be at least 9 along h, got 5"),
-        (6, 0, "stride_w must be between 1"),
+        (3, 9, "padded height must be at least 9, got 5"),
+        (6, 0, "stride must be between 1"),
         (13, float("nan"), "offset_scale must be finite"),
     ],
 )

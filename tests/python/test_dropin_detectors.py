@@ -244,6 +244,8 @@ IMAGE, FLOW, BOXES = torch.zeros(1, 3, 4, 4), torch.zeros(1, 2, 4, 4), torch.zer
         (ext.bbox_overlaps, (BOXES, BOXES[:1], BOXES[:, 0], 0, True), r"bboxes2 must have shape \[2, 4\]"),
         (ext.bbox_overlaps, (BOXES, BOXES, BOXES[:, :2], 2), "mode must be between 0 and 1, got 2"),
         (ext.softnms, (BOXES, BOXES[:, 0], torch.zeros(2, 5), 0.3, 0, 0, 2, 0), "sigma must be above 0, got 0"),
+        (ext.nms_match, (BOXES, 0.5), r"dets must have shape \[N, 5\]"),
+        (ext.softmax_focal_loss_forward, (BOXES, torch.tensor([0, 4]), BOXES, BOXES, 2, 1), "must be below 4, got 4"),
         (ext.softnms, (BOXES, BOXES[0], torch.zeros(2, 5), 0.3, 1, 0, 2, 0), r"scores must have shape \[2\]"),
         (ext.correlation_forward, (IMAGE, IMAGE, IMAGE, 9, *[1] * 11), "padded H must be at least 9, got 6"),
         (ext.correlation_forward, (IMAGE, IMAGE, IMAGE, *[1] * 11, 0), "dW must be between 1"),
@@ -252,6 +254,25 @@ IMAGE, FLOW, BOXES = torch.zeros(1, 3, 4, 4), torch.zeros(1, 2, 4, 4), torch.zer
 def test_bad_arguments_are_named(function, arguments, message):
     with pytest.raises(ValueError, match=message):
         function(*arguments)
+
+
+def test_nms_match_groups_each_kept_box_with_those_it_removes():
+    rows = [[0, 0, 2, 1, 0.5], [0, 0, 4, 1, 0.9], [9, 9, 9, 9, 0.7], [1, 0, 4, 1, 0.6], [0, 0, 1, 1, 0.1]]
+    assert ext.nms_match(torch.tensor(rows), iou_threshold=0.5) == [[1, 3, 0], [2], [4]]
+
+
+@pytest.mark.parametrize(("weights", "gamma"), [([], 2), ([2.0, 3, 4], 0.5)])
+def test_softmax_focal_loss(device, weights, gamma):
+    logits, target = torch.randn(4, 3, dtype=torch.float64, requires_grad=True), torch.tensor([2, 0, 1, -1])
+    right = logits.softmax(1)[range(4), target]
+    expected = -0.25 * (1 - right) ** gamma * right.log() * torch.tensor([4, 2, 3, 0] if weights else [1, 1, 1, 0])
+    scores = torch.cat([logits.detach().softmax(1), torch.tensor([[0, 1, 0]])]).to(device)  # The last is certain.
+    given = (scores, torch.tensor([*target, 1], device=device), scores.new_tensor(weights))
+    loss, slopes = scores.new_empty(5), torch.empty_like(scores)
+    ext.softmax_focal_loss_forward(*given, loss, gamma=gamma, alpha=0.25)
+    ext.softmax_focal_loss_backward(*given, scores.new_empty(5), slopes, gamma=gamma, alpha=0.25)
+    assert_matches(loss, pad(expected.detach(), [0, 1]))
+    assert_matches(slopes, pad(torch.autograd.grad(expected.sum(), logits)[0], [0, 0, 0, 1]))
 
 
 def test_flownet2s_modules_are_served(install):
@@ -291,5 +312,5 @@ def test_detectron2_logs_and_evaluates_with_or_without_its_extension(install, bu
     assert (_C.has_cuda(), _C.get_cuda_version(), _C.get_compiler_version()) == (build == "working", "n/a", "n/a")
     assert COCOeval_opt.__name__ == ("COCOeval_opt" if build == "working" else "COCOeval")
     if build != "working":
-        with pytest.raises(NotImplementedError, match=r"does not provide detectron2\._C\.deform_conv_forward"):
-            _C.deform_conv_forward()
+        with pytest.raises(NotImplementedError, match=r"does not provide detectron2\._C\.nms_rotated"):
+            _C.nms_rotated()

@@ -75,6 +75,7 @@ def published(monkeypatch, install, compiler):
 def test_a_users_own_module_is_never_replaced(install, name):
     file = name.replace(".", "/") + ".py"
     markers = ["op/fused_act.py", "op/upfirdn2d.py"] if name.startswith("op.") else []
+    markers += ["dcn_v2.py"] if name == "_ext" else []
     install(
         {**dict.fromkeys([file, *markers], MINE), **{f"{up}/__init__.py": "" for up in list(Path(file).parents)[:-1]}}
     )
@@ -90,7 +91,7 @@ def test_a_users_own_package_is_never_replaced(install, name):
     assert importlib.import_module(name).WHO == importlib.import_module(f"{name}.fused_act").WHO == "mine"
 
 
-@pytest.mark.parametrize("name", [entry.name for entry in _names.ENTRIES if entry.placeholder])
+@pytest.mark.parametrize("name", [entry.name for entry in _names.ENTRIES if entry.placeholder and not entry.near])
 @pytest.mark.parametrize(
     ("source", "found"),
     [

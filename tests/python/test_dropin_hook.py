@@ -120,7 +120,7 @@ def test_logs_what_it_serves(install, monkeypatch, capsys):
     monkeypatch.setenv("FATOPS_LOG", "1")
     dropin.enable()
     importlib.import_module("MultiScaleDeformableAttention")
-    assert "serving MultiScaleDeformableAttention" in capsys.readouterr().err
+    assert "replacing MultiScaleDeformableAttention" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("marker", "served"), [("part.py", True), ("unrelated.py", False)])
@@ -237,7 +237,7 @@ def test_an_alias_is_served_whatever_the_original_is(install):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"skip": ["mmvc"]}, ValueError, "skip must hold names that fatops serves.* got 'mmvc'"),
+        ({"skip": ["mmvc"]}, ValueError, "skip must hold names of drop-ins.* got 'mmvc'"),
         ({"skip": 3}, TypeError, "skip must be a list of names, got 3"),
         ({"aliases": {"mine": "nothing"}}, ValueError, "an alias must be .* got 'mine=nothing'"),
         ({"aliases": {"two words": "op"}}, ValueError, "an alias must be .* got 'two words=op'"),

@@ -16,6 +16,7 @@ from torch.nn import functional
 
 import fatops
 from fatops import dropin
+from fatops._ops import image_groups
 
 NO_COMPILER = "raise OSError('CUDA_HOME environment variable is not set')"
 LEAVES = ["bias_act", "upfirdn2d", "filtered_lrelu", "conv2d_gradfix", "grid_sample_gradfix"]
@@ -329,3 +330,57 @@ def test_mmcv_1_keeps_its_own_meaning_of_a_pair(repository):
     assert module.upfirdn2d(one, kernel=one[0, 0], pad=(1, 0))[0, 0].tolist() == [[0, 0], [0, 1]]
     with pytest.raises(ModuleNotFoundError, match="bias_act"):
         importlib.import_module("mmcv.ops.bias_act")
+
+
+GROUPED = {
+    "3 x 3": ("conv2d", (3 * 5, 19, 3, 3), {"padding": 2}),
+    "1 x 1": ("conv2d", (3 * 8, 19, 1, 1), {}),
+    "strided": ("conv2d", (3 * 16, 19, 1, 1), {"stride": 2, "padding": [0, 1]}),
+    "transposed": ("conv_transpose2d", (3 * 19, 5, 3, 3), {"stride": 2}),
+}
+
+
+@pytest.mark.parametrize("case", GROUPED)
+def test_conv2d_gradfix_convolves_groups_image_by_image(ops, device, monkeypatch, launches, case):
+    monkeypatch.setattr(image_groups, "is_worthwhile", lambda *arguments, **options: True)
+    name, shape, options = GROUPED[case]
+    leaves = [random(1, 3 * 19, 6, 7, device=device), random(*shape, device=device)]
+
+    def derivatives(module):
+        y = getattr(module, name)(*leaves, groups=3, **options).add_(1)
+        assert y.is_contiguous()
+        first = torch.autograd.grad(y.sin().sum(), leaves, create_graph=True)
+        return y, first, torch.autograd.grad(sum(grad.square().sum() for grad in first), leaves)
+
+    torch.testing.assert_close(derivatives(ops.conv2d_gradfix), derivatives(functional))
+    assert "change_layout" in launches
+    launches.clear()
+    with torch.no_grad():
+        torch.testing.assert_close(
+            *(getattr(own, name)(*leaves, groups=3, **options) for own in (ops.conv2d_gradfix, functional))
+        )
+    assert ("change_layout" in launches) == (case != "1 x 1")
+    if hasattr(torch.library, "register_fake"):
+        ours, theirs = (
+            torch.autograd.functional.jacobian(
+                lambda x, m=module: getattr(m, name)(x, leaves[1], groups=3, **options)[0, :2, 1, 1],
+                leaves[0],
+                vectorize=True,
+            )
+            for module in (ops.conv2d_gradfix, functional)
+        )
+        torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_conv2d_gradfix_does_so_for_large_16_bit_images(ops, device, launches):
+    x, weight = (
+        torch.randn(1, 4 * 67, 534, 534, device=device).half(),
+        torch.randn(4 * 35, 67, 3, 3, device=device).half(),
+    )
+    ours, expected = (
+        module.conv2d(x, weight, padding=2, groups=4).float() for module in (ops.conv2d_gradfix, functional)
+    )
+    assert (ours - expected).norm() < 1e-3 * expected.norm()
+    ops.conv2d_gradfix.conv2d(x[..., :9, :9].contiguous(), weight, groups=4)
+    assert launches == ["change_layout"]

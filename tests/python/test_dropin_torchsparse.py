@@ -136,5 +136,5 @@ def test_crop(ts):
     ],
 )
 def test_the_names_of_version_2_say_which_is_served(ts, use):
-    with pytest.raises((AttributeError, TypeError, ValueError, ImportError), match=r"serves TorchSparse 1\.4\.0"):
+    with pytest.raises((AttributeError, TypeError, ValueError, ImportError), match=r"provides TorchSparse 1\.4\.0"):
         use(ts)

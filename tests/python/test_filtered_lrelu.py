@@ -7,6 +7,7 @@ import torch
 from comparing import check_with_gradients, misaligned, with_gaps
 
 import fatops
+from fatops._ops import modulation
 from fatops.reference import with_torch
 
 pytestmark = pytest.mark.usefixtures("poisoned")
@@ -206,3 +207,54 @@ def test_empty(device, dtype, shape):
 def test_bad_arguments(change, error, message):
     with pytest.raises(error, match=message):
         fatops.filtered_lrelu(**{"x": torch.zeros(1, 3, 8, 8), **change})
+
+
+def scaled_forms(device, dtype, layer, shape, channels):
+    """Channels-last `x`, fatops' form of a layer between two scales, and its reference in any dtype."""
+    up, radial, padding = LAYERS[layer]
+    fu, fd, options = lowpass(up).to(device), lowpass(2, radial).to(device), (up, 2, padding, math.sqrt(2), 0.2, 2)
+    b, before, after = (torch.randn(size, device=device) for size in (channels, *[(shape[0], channels)] * 2))
+
+    def reference(x):
+        scaled = x[:, :channels] * before.to(x)[:, :, None, None]
+        return (
+            with_torch.filtered_lrelu(scaled, fu.to(x.device), fd.to(x.device), b.to(x), *options)
+            * after.to(x)[:, :, None, None]
+        )
+
+    x = torch.randn(shape).to(device, dtype).contiguous(memory_format=torch.channels_last)
+    return x, lambda x: modulation.filter_scaled(x, before, after, fu, fd, b, *options), reference
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize(("shape", "channels"), [((2, 32, 38, 70), 19), ((1, 8, 61, 39), 8), ((2, 6, 30, 30), 5)])
+def test_scales_and_spare_channels(device, dtype, layer, shape, channels):
+    x, ours, reference = scaled_forms(device, dtype, layer, shape, channels)
+    x[:, channels:] = math.nan
+    y = ours(x)
+    assert y.is_contiguous(memory_format=torch.channels_last)
+    assert not y[:, channels:].any()
+    assert distance(y[:, :channels], reference(x.double()).cpu()) < max(2 * torch.finfo(dtype).eps, 1e-6)
+
+
+@pytest.mark.parametrize("layer", ["t_up4", "r_up2"])
+def test_with_scales_what_is_not_finite_reaches_only_its_own_results(device, layer):
+    x, ours, reference = scaled_forms(device, torch.float16, layer, (2, 16, 40, 60), 11)
+    x[0, 3, 20, 30], x[1, 10, 5, 50], x[1, 0, 30, 9] = math.inf, math.nan, 65504
+    y, exact = ours(x), reference(x.double().cpu())
+    assert not y[:, 11:].any()
+    assert torch.equal(y[:, :11].isnan().cpu(), exact.isnan())
+    assert distance(y[:, :11].nan_to_num(), exact.nan_to_num()) < 5e-3
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("channels", [6, 24])
+def test_channels_last_gives_the_bits_of_planes(device, layer, channels):
+    up, radial, padding = LAYERS[layer]
+    ours = both_forms(lowpass(up), lowpass(2, radial), up, 2, padding, math.sqrt(2), 0.2, 2)[0]
+    x, b = torch.randn(2, channels, 70, 110).to(device, torch.float16), torch.randn(channels).to(device, torch.float16)
+    interleaved = x.contiguous(memory_format=torch.channels_last)
+    expected, grad = results(ours, x, b)
+    assert torch.equal(ours(interleaved, b), expected[0])
+    found = results(ours, interleaved, b, grad.contiguous(memory_format=torch.channels_last))[0]
+    assert all(map(torch.equal, found, expected))

@@ -92,8 +92,9 @@ def test_wrong_input_is_named(network):
         network(features, coordinates.long() << 32)
     with pytest.raises(ValueError, match="capacity"):
         network.run_padded(features, coordinates, [1, 2, 3])
-    with pytest.raises(RuntimeError, match="while PyTorch traces"):
-        torch.jit.trace(lambda given: network(given, coordinates), features)
+    if hasattr(torch.jit, "trace"):
+        with pytest.raises(RuntimeError, match="while PyTorch traces"):
+            torch.jit.trace(lambda given: network(given, coordinates), features)
 
 
 def test_a_capacity_pads_and_reports_overflow(network, device):

@@ -31,11 +31,23 @@ def _dropins():
 @pytest.mark.parametrize("name", DENSE)
 def test_torchscript_exporter(path, name):
     function, operands = sample_call(name, lambda tensor: tensor)
-    image = None if "att" in name or "bias_act" in name else (11, 7)
+    image = None if "att" in name or "bias_act" in name or "dcn" in name else (11, 7)
     model = exported(path, function, operands, axes=(0, 2, 3) if image else (0,))
     onnx.checker.check_model(model, full_check=True)
     assert domains(model) == {""}
     assert_matches(model, function, others(operands, image=image))
+
+
+@each_exporter
+def test_modulated_conv2d(path, dynamo):
+    function, (x, weight, styles, noise, bias) = sample_call("modulated_conv2d", lambda tensor: tensor)
+
+    def layer(x, styles):
+        return function(x, weight, styles[:, :, 0], noise[0], bias)
+
+    model = exported(path, layer, [x, styles[:, :, None]], dynamo)
+    assert domains(model) == {""}
+    assert_matches(model, layer, others([x, styles[:, :, None]]))
 
 
 def test_dynamo_exporter(path):
@@ -52,6 +64,15 @@ def test_dynamo_exporter(path):
     model = exported(path, function, operands, dynamo=True)
     assert domains(model) == {""}
     assert_matches(model, function, others(operands))
+
+
+@each_exporter
+def test_a_window_follows_the_image(path, dynamo):
+    def function(image, offset_mask):
+        return fatops.dcnv4(image, 3 * offset_mask, (1, 2), padding=0, remove_center=True)
+
+    model = exported(path, function, [torch.rand(2, 4, 6, 3), torch.rand(2, 4, 5, 8)], dynamo, axes=(0, 1, 2))
+    assert_matches(model, function, [torch.rand(3, 7, 4, 3), torch.rand(3, 7, 3, 8)])
 
 
 @each_exporter

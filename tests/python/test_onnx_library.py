@@ -6,27 +6,23 @@ from pathlib import Path
 
 import pytest
 import torch
-from onnx_models import DENSE, exported, onnx, others, run
+from onnx_models import DENSE, exported, library_or_skip, onnx, others, run
 from samples import sample_call
 
 import fatops.onnx
 
-try:
-    LIBRARY = fatops.onnx.library_path()
-except FileNotFoundError:
-    pytest.skip("fatops was built without ONNX Runtime's header", allow_module_level=True)
-
+LIBRARY = library_or_skip()
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 
-def one_node(name, operands, **attributes):
+def one_node(name, operands, domain="ai.fatops", **attributes):
     """A model written by hand, whose node has no body."""
     helper, names = onnx.helper, [f"input{place}" for place in range(len(operands))]
     types = [helper.np_dtype_to_tensor_dtype(operand.numpy().dtype) for operand in operands]
     inputs = [helper.make_tensor_value_info(name, dtype, None) for name, dtype in zip(names, types)]
-    node = helper.make_node(name, names, ["y"], domain="ai.fatops", **attributes)
+    node = helper.make_node(name, names, ["y"], domain=domain, **attributes)
     graph = helper.make_graph([node], name, inputs, [helper.make_tensor_value_info("y", types[0], None)])
-    opsets = [helper.make_opsetid("", 18), helper.make_opsetid("ai.fatops", 1)]
+    opsets = [helper.make_opsetid("", 18), helper.make_opsetid(domain, 1)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
 
@@ -59,6 +55,13 @@ def test_other_dtypes_several_bodies_and_a_second_output(tmp_path, dtype):
     assert_runs_the_kernels(tmp_path, function, [torch.rand(2, 2, 5, 6, dtype=dtype), torch.rand(2)])
 
 
+def test_mmdeploys_attention_node():
+    _, (value, *samples) = sample_call("deform_attn", lambda tensor: tensor)
+    operands = [value, torch.tensor([[3, 4], [2, 2]]).int(), torch.tensor([4, 0]).int(), *samples]
+    model = one_node("MMCVMultiScaleDeformableAttention", operands, "mmdeploy", im2col_step=64)
+    assert torch.equal(run(model, operands, LIBRARY)[0], fatops.ms_deform_attn(*operands))
+
+
 def test_workspace_and_an_empty_batch():
     a, b = torch.rand(2, 3, 5, 6), torch.rand(2, 3, 5, 6, dtype=torch.float64)  # The second needs a copy.
     model = one_node("correlation", [a, b])
@@ -70,7 +73,7 @@ def test_workspace_and_an_empty_batch():
     ("operands", "attributes", "message"),
     [
         ([torch.rand(2, 3), torch.rand(4)], {}, "b must"),
-        ([torch.rand(2, 3), torch.ones(3, dtype=torch.bool)], {}, "b must be floating-point, int32 or int64"),
+        ([torch.rand(2, 3), torch.ones(3, dtype=torch.bool)], {}, "b must be floating-point, int32, int64 or uint8"),
         ([torch.rand([1] * 9)], {}, "x must have at most 8 axes, got 9"),
         ([torch.rand(2, 3)], {"act": "gelu"}, "act must be one of linear, .* got 'gelu'"),
         ([torch.rand(2, 3)], {"gain": 2}, "gain must be of type FLOAT, got INT"),

@@ -41,7 +41,7 @@ def two_layers(x, b):
 @pytest.mark.parametrize("name", DENSE)
 def test_an_operator_is_one_node_whose_body_runs(tmp_path, name):
     function, operands = sample_call(name, lambda tensor: tensor)
-    image = None if "att" in name or "bias_act" in name else (11, 7)
+    image = None if "att" in name or "bias_act" in name or "dcn" in name else (11, 7)
     model = with_nodes(tmp_path, function, operands, axes=(0, 2, 3) if image else (0,))
     assert len(nodes_of(model)) == len(model.functions) == 1
     assert {node.domain for node in model.functions[0].node} == {""}

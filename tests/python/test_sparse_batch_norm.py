@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from fatops import sparse
-from fatops._ops.sparse_conv_eager import CAN_HIDE_TABLES
+from fatops._backends.tracing import CAN_HIDE_TABLES
 from fatops.sparse import _deferred, _fused
 
 pytestmark = pytest.mark.usefixtures("poisoned")
@@ -69,6 +69,12 @@ def block(s, slope=None):
     y = s.norm(s.fresh())
     y += s.fresh(1)
     return [s.relu(y, True, slope)]
+
+
+def concatenated(s):
+    """The norm's gradient is a range of the columns of a wider array."""
+    y = s.read(block(s)[0])
+    return [torch.cat([s.leaves[1][:, :2], y, s.leaves[0]], 1)]
 
 
 def activated_in_place(s):
@@ -225,6 +231,7 @@ PROGRAMS = [
     made_in_other_modes,
     residual_of_another_dtype,
     copied,
+    concatenated,
     second_derivatives,
 ]
 
@@ -249,6 +256,12 @@ def test_every_kind_of_norm(device, options, training):
 @pytest.mark.parametrize(("rows", "channels"), [(2, 3), (5000, 96), (3001, 33)])
 def test_sizes_in_single_precision(device, rows, channels):
     assert_same_outcome(block, device, 1e-3, dtype=torch.float32, rows=rows, channels=channels)
+
+
+@on_gpu
+@pytest.mark.parametrize("channels", [192, 200, 201])
+def test_large_arrays_in_wide_tiles(device, channels):
+    assert_same_outcome(block, device, 1e-7, rows=70001, channels=channels)
 
 
 @pytest.mark.parametrize("slope", [None, 0.2])

@@ -68,8 +68,14 @@ def make_fx(**options):
     return trace
 
 
+def jit_trace(module, arguments):
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this PyTorch has no torch.jit.trace")
+    return torch.jit.trace(module, arguments, check_trace=False)
+
+
 TRACERS = {
-    "jit": lambda module, arguments: torch.jit.trace(module, arguments, check_trace=False),
+    "jit": jit_trace,
     "onnx": lambda module, arguments: torch.onnx.utils.export(module, arguments, io.BytesIO()),
     "make_fx": make_fx(),
     "pre_dispatch": make_fx(pre_dispatch=True),

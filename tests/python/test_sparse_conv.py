@@ -89,6 +89,21 @@ def test_a_large_cloud_repeats_every_bit(device, precision):
     assert all(map(torch.equal, first, second))
 
 
+@pytest.mark.parametrize("precision", [torch.float16, torch.float32])
+@pytest.mark.parametrize("channels", [(32, 32), (64, 64), (48, 96), (128, 256)])
+@pytest.mark.parametrize(("count", "extent"), [(3000, 8), (45000, 26), (200000, 45)])
+def test_every_schedule_of_tiles_matches_and_repeats(device, precision, channels, count, extent):
+    """From fewer tiles than blocks to several for each, with 1 to 27 offsets. Small integers make every sum exact."""
+    if device == "cpu":
+        pytest.skip("only a GPU schedules tiles")
+    kernel_map = fatops.KernelMap(voxels(device, count, extent))
+    features, weight, bias = (array.sign() for array in operands(kernel_map, precision, *channels).values())
+    padded = torch.nn.functional.pad(features.float(), [0, 0, 0, 1])
+    expected = bias + sum(padded[rows] @ matrix for rows, matrix in zip(kernel_map.neighbors.T.long(), weight.float()))
+    for _ in range(2):
+        assert torch.equal(fatops.sparse_conv(features, weight, kernel_map, bias), expected.to(precision))
+
+
 @pytest.mark.parametrize("layout", [misaligned, with_gaps])
 def test_any_strides(device, dtype, layout):
     kernel_map = fatops.KernelMap(voxels(device))

@@ -16,7 +16,7 @@ Allocator = Callable[[Sequence[int], Sequence[int], Any], Array]
 
 
 class Backend:
-    """One library's arrays. The native module reads the first six members, and does the rest of a call itself."""
+    """One library's arrays. The native module reads the first seven members, and does the rest of a call itself."""
 
     array_type: type
     dtypes: tuple[Any, ...]
@@ -31,6 +31,10 @@ class Backend:
 
     def allows_tf32(self) -> bool:
         """Whether the library now lets fp32 matrix products on a GPU drop to TF32."""
+        return False
+
+    def allows_convolution_tf32(self) -> bool:
+        """The same for dense convolutions."""
         return False
 
     def summary(self, array: Array) -> str:
@@ -53,6 +57,18 @@ class Backend:
 
     def wants_gradient(self, *arrays: Array | None) -> bool:
         return False
+
+    def records_plainly(self, *arrays: Array | None) -> bool | None:
+        """Whether autograd records a call on these, or None if `run_plain` cannot take it."""
+        return None
+
+    def run_plain(self, op: Definition, arguments: tuple[Any, ...], tables: tuple[Any, ...] | None) -> Any:
+        """A call over tables from our own caches, which nobody edits and autograd need not see. None if it is unusual.
+
+        Args:
+            tables: If the call records: the adjoint's arguments that follow the floating-point ones.
+        """
+        raise NotImplementedError
 
     def autocast(self, array: Array) -> Array:
         """`array` in the dtype in which the library now wants matrix products."""

@@ -66,6 +66,9 @@ class Definition:
         record: `record(run, ctx, *arguments)` is the `forward` of its autograd Function. `run(operator, arguments)`
             computes with no autograd history.
         backward: The Function's `backward`, which may leave off the Nones at the end; or why there is no gradient.
+        adjoint: In place of those two, for an operator with one output: the operator that gives its gradients. It takes
+            the output's gradient and then the operands and attributes of the same names, of which none may be a list
+            that the caller can change. `<input>_dtype` is that input's dtype, if it needs a gradient.
         differentiable: How many of the first inputs `backward` serves; by default all.
         composed: The same result from PyTorch's own functions. It is slow, and stands in wherever the kernels do not
             reach: under torch.func, in forward mode, and for the gradients of the other inputs.
@@ -79,9 +82,10 @@ class Definition:
         backward: Callable[..., tuple[Any, ...]] | str = "",
         differentiable: int | None = None,
         composed: Callable[..., Any] | None = None,
+        adjoint: Definition | None = None,
     ) -> None:
         self.index, self.family, inputs, attributes, outputs = _DESCRIPTIONS[name]
-        self.name, self.shapes, self.record, self.composed = name, shapes, record, composed
+        self.name, self.shapes, self.record, self.composed, self.adjoint = name, shapes, record, composed, adjoint
         self.backward = backward or f"fatops::{name} has no gradient"
         self.inputs = tuple(Operand(*fields) for fields in inputs)
         self.outputs = tuple(Operand(*fields) for fields in outputs)
@@ -92,10 +96,10 @@ class Definition:
         self.floating = sum(operand.kind in ("floats", "numbers") for operand in self.inputs)
         self.differentiable = 0 if shapes is None else self.floating if differentiable is None else differentiable
         self.takes_wanted = any(operand.is_optional for operand in self.outputs)
-        # PyTorch's back end sets these: the registered operator, and the Function over the kernels or over that.
+        # PyTorch's back end sets these: the registered operator, and the Functions for any tensors and for plain ones.
         self.overload: Any = None
         self.apply: Any = None
-        self.apply_registered: Any = None
+        self.apply_plain: Any = None
         DEFINITIONS[name] = self
 
     def normalised(self, arguments: Sequence[Any]) -> tuple[Any, ...]:

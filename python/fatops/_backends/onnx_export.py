@@ -15,19 +15,11 @@ from fatops._backends import tracing
 from fatops._backends.description import Definition
 from fatops._backends.tensors import SHAPES, TORCH
 
-EXPORTED = (
-    "bias_act",
-    "correlation",
-    "deform_attn",
-    "deform_attn_fused",
-    "filter_interpolation",
-    "filtered_lrelu",
-    "flow_projection",
-    "upfirdn2d",
-)
-
 WRITER: ContextVar[Callable[[Definition, tuple[Any, ...]], Any] | None] = ContextVar("writer", default=None)
 """`fatops.onnx` sets this to write a call as one node. It gives the results, or None to ask for the standard nodes."""
+
+NETWORK_WRITER: ContextVar[Callable[..., Any] | None] = ContextVar("network_writer", default=None)
+"""The same for a recorded network, which has no standard nodes."""
 
 _C: Any = torch._C
 _FunctionMode: Any = getattr(torch.overrides, "TorchFunctionMode", object)
@@ -36,9 +28,15 @@ _NEUTRAL = {"add": 0, "radd": 0, "sub": 0, "mul": 1, "rmul": 1, "div": 1, "trued
 _SCATTER_ADD_OPSET = 16
 
 
+def is_exported(op: Definition) -> bool:
+    """Whether it is a dense operator with a composed form. adapters/onnxruntime has a kernel for each of those."""
+    is_dense = all(operand.kind in ("floats", "table") for operand in (*op.inputs, *op.outputs))
+    return is_dense and op.composed is not None and op.family != "sparse_conv"
+
+
 def export_call(op: Definition, arguments: Sequence[Any], compose: Callable[..., Any]) -> Any:
     """The results of a call, from operations that the exporter can write. `compose` runs the composed form."""
-    if op.name not in EXPORTED:
+    if not is_exported(op):
         refuse_onnx_export(f"fatops::{op.name}", _refusal(op))
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
@@ -82,9 +80,9 @@ def export_into(output: Tensor, result: Tensor, resize: bool = False) -> None:
 def _refusal(op: Definition) -> str:
     if op.family in ("boxes", "points"):
         return "the box and point operators have no form in standard nodes. Export the model without this step"
-    if op.name.startswith(EXPORTED):
+    if op.family != "sparse_conv":
         return "it is part of a gradient. Export the forward pass only"
-    return "sparse maps depend on the coordinates' values. Use fatops.sparse.record, whose file runs without Python"
+    return "sparse maps depend on the coordinates' values. Export the result of fatops.sparse.record instead"
 
 
 def _with_constant_attributes(op: Definition, arguments: list[Any]) -> list[Any]:

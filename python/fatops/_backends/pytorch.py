@@ -20,15 +20,13 @@ from torch import is_grad_enabled
 
 from fatops import _native
 from fatops._backends import tracing
+from fatops._backends.autograd import apply_of
 from fatops._backends.description import DEFINITIONS, Definition
 from fatops._backends.ndarrays import run_on_ndarrays
 from fatops._backends.onnx_export import export_call
 from fatops._backends.schema import empty_results, schema_of
-from fatops._backends.tensors import SHAPES, TORCH, direct_apply
+from fatops._backends.tensors import SHAPES, TORCH
 from fatops._backends.tracing import PLAIN_TYPES, is_compiling, route
-
-_CAN_REGISTER = hasattr(torch.library, "register_fake")
-_NO_GRADIENTS = (None,) * 24  # Autograd ignores those beyond the arguments.
 
 
 def _caller(otherwise: Callable[[Definition, tuple[Any, ...]], Any]) -> Callable[..., Any]:
@@ -38,7 +36,9 @@ def _caller(otherwise: Callable[[Definition, tuple[Any, ...]], Any]) -> Callable
         records = None if is_compiling() else route(op.floating, op.differentiable, arguments)
         if records is not None:
             try:
-                return op.apply(*arguments) if records else _native.run(TORCH, op.index, arguments)
+                if records:
+                    return op.apply_plain(*arguments[: op.floating], arguments)
+                return _native.run(TORCH, op.index, arguments)
             except (_native.UnusualArgument, _native.NoImageError):
                 pass
         return otherwise(op, arguments)
@@ -100,25 +100,6 @@ def _compose(op: Definition, *arguments: Any) -> Any:
     return (first, *others) if others else first
 
 
-def _function(op: Definition, run: Callable[..., Any]) -> Callable[..., Any]:
-    """The `apply` of an autograd Function that computes through `run`."""
-    derivative = op.backward
-
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        return run(op, arguments)
-
-    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        # Unlike `once_differentiable`, this also raises if only saved inputs need gradients.
-        if isinstance(derivative, str):
-            raise RuntimeError(derivative)
-        return derivative(ctx, *grads) + _NO_GRADIENTS
-
-    recorder = forward if op.record is None else functools.partial(op.record, run)
-    methods = {"forward": staticmethod(recorder), "backward": staticmethod(backward)}
-    function: Any = type(f"fatops_{op.name}", (torch.autograd.Function,), methods)
-    return direct_apply(function) if _CAN_REGISTER else function.apply
-
-
 def _run_below_autograd(op: Definition, arguments: tuple[Any, ...]) -> Any:
     with torch._C._AutoDispatchBelowAutograd():
         return op.overload(*op.normalised(arguments))
@@ -134,7 +115,7 @@ def _differentiate(op: Definition, arguments: tuple[Any, ...]) -> Any:
     if _needs_composed(op, arguments):
         return _compose(op, *arguments)
     if is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in arguments[: op.floating]):
-        return op.apply_registered(*arguments)
+        return op.apply(*arguments)
     return _run_below_autograd(op, arguments)
 
 
@@ -142,7 +123,7 @@ def _register(library: Any, op: Definition) -> None:
     tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order)
     library.define(schema_of(op), tags=tags)
     op.overload = getattr(torch.ops.fatops, op.name).default
-    op.apply_registered = _function(op, _run_below_autograd)
+    op.apply = apply_of(op, _run_below_autograd)
     library.impl(op.name, lambda *arguments: TORCH.run(op, arguments), "CompositeExplicitAutograd")
     library.impl(op.name, functools.partial(_caller(_differentiate), op), "Autograd")
     torch.library.register_fake(op.overload, lambda *arguments: empty_results(op, arguments), lib=library)
@@ -152,10 +133,12 @@ def _register(library: Any, op: Definition) -> None:
 
 
 call = _caller(_call_watched)
-_LIBRARY = torch.library.Library("fatops", "DEF") if _CAN_REGISTER else None
+_LIBRARY = torch.library.Library("fatops", "DEF") if hasattr(torch.library, "register_fake") else None
 for _op in DEFINITIONS.values():
     # An operator's own `__call__` would import this module again on every call.
     type(_op).__call__ = call  # type: ignore[method-assign]
-    _op.apply = _function(_op, TORCH.run)
+    _op.apply_plain = apply_of(_op)
     if _LIBRARY is not None and _op.shapes is not None:
         _register(_LIBRARY, _op)
+    else:
+        _op.apply = apply_of(_op, TORCH.run)

@@ -13,7 +13,7 @@ _TYPES = {"integer": "SymInt", "real": "float", "boolean": "bool", "choice": "st
 
 
 def schema_of(op: Definition) -> str:
-    """examples/libtorch/fatops_ops.cpp follows the same rule, so that exported models load there."""
+    """adapters/libtorch/operators.cpp follows the same rule, so that exported models load there."""
     parameters = [f"Tensor{'?' * operand.is_optional} {operand.name}" for operand in op.inputs]
     parameters += map(_parameter, op.attributes)
     if op.takes_wanted:

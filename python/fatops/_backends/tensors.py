@@ -11,7 +11,8 @@ from torch import Tensor
 
 from fatops import _native
 from fatops._backends.base import DTYPE_NAMES, Allocator, Backend
-from fatops._backends.tracing import is_compiling, is_jit_tracing, raw_stream
+from fatops._backends.description import Definition
+from fatops._backends.tracing import CAN_HIDE_TABLES, is_compiling, is_jit_tracing, raw_stream, route
 
 _C: Any = torch._C
 _EXCHANGE_API = getattr(Tensor, "__dlpack_c_exchange_api__", None)
@@ -41,6 +42,11 @@ class TorchBackend(Backend):
             return _C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
         return _C._get_cublas_allow_tf32()
 
+    def allows_convolution_tf32(self) -> bool:
+        if hasattr(_C, "_get_fp32_precision_getter"):
+            return _C._get_fp32_precision_getter("cuda", "conv") == "tf32"
+        return _C._get_cudnn_allow_tf32()
+
     def summary(self, array: Tensor) -> str:
         return f"a {array.layout} tensor of {array.dtype} on {array.device}"
 
@@ -57,6 +63,18 @@ class TorchBackend(Backend):
                     return True
         # A trace may be replayed with gradients, and is compared with a second one taken without them.
         return not is_compiling() and is_jit_tracing()
+
+    def records_plainly(self, *arrays: Tensor | None) -> bool | None:
+        records = None if is_compiling() else route(len(arrays), len(arrays), arrays)
+        return None if records and not CAN_HIDE_TABLES else records
+
+    def run_plain(self, op: Definition, arguments: tuple[Any, ...], tables: tuple[Any, ...] | None) -> Any:
+        try:
+            if tables is None:
+                return _native.run(self, op.index, arguments)
+            return op.apply_plain(*arguments[: op.floating], (*arguments, tables))
+        except (_native.UnusualArgument, _native.NoImageError):
+            return None
 
     def autocast(self, array: Tensor) -> Tensor:
         if not is_compiling() and not _is_any_autocast_enabled():
@@ -96,12 +114,13 @@ def _allocator_beside(like: Tensor) -> Allocator:
     return allocate
 
 
-def direct_apply(function: Any) -> Callable[..., Any]:
+def direct_apply(function: Any, backward: Any = None) -> Callable[..., Any]:
     """The `apply` of an autograd Function that torch.func's transforms never reach.
 
     Its own takes microseconds to look for them, and its node half a microsecond to choose between `backward` and `vjp`.
+    The node runs `backward` if that is given. Compiled autograd still traces the Function's own.
     """
-    function._backward_cls.apply = function.backward
+    function._backward_cls.apply = backward or function.backward
     base: Any = super(torch.autograd.Function, function)
     return base.apply
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import os
 import sys
 import traceback
 from typing import Any, Iterator
@@ -28,19 +30,39 @@ is_transformed = getattr(_functorch, "is_functorch_wrapped_tensor", lambda tenso
 # The vmap behind `is_grads_batched` and `jacobian(vectorize=True)` shows only in its tensors.
 is_vectorized = getattr(_functorch, "is_legacy_batchedtensor", lambda tensor: False)
 raw_stream = getattr(_C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
+# Whether a backward pass retains the graph. If not, a Function must drop tables that it hid from autograd.
+keeps_graph: Any = getattr(_C._autograd, "_get_current_graph_task_keep_graph", None)
+CAN_HIDE_TABLES = keeps_graph is not None
 _TRACING_MODES = ("ProxyTorchDispatchMode", "FakeTensorMode", "FunctionalTensorMode")
 
+
+def _questions() -> tuple[Any, ...]:
+    """Whether gradients are enabled, and whether a dispatch mode, a transform or `torch.jit.trace` is active.
+
+    Asking PyTorch's C++ library saves a small training call 5% of its time. A mangled name holds the parameters' types,
+    so one that is found can be called.
+    """
+    try:
+        c10 = ctypes.CDLL("libc10.so", os.RTLD_NOLOAD)
+        names = "_ZN3c108GradMode10is_enabledEv", "_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE"
+        is_enabled, has_key = (ctypes.cast(c10[name], ctypes.c_void_p).value for name in names)
+        keys = "Python", "FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode", "Tracer"
+        return ((is_enabled, 0), *((has_key, int(_C._dispatch_key_parse(key))) for key in keys))
+    except (OSError, AttributeError):
+        return torch.is_grad_enabled, _dispatch_modes, is_transforming, is_jit_tracing
+
+
+def _router(*watchers: Any) -> Any:
+    parts = watchers, forward_ad, "_current_level", _QUESTIONS[0], "requires_grad", torch.Tensor.is_neg
+    return _native.make_router(*PLAIN_TYPES, *parts)
+
+
+_QUESTIONS = _questions()
 # `route(floating, differentiable, arguments)` is None unless the first `floating` arguments are ordinary tensors or
 # None, and only autograd is watching. It then says whether autograd records the call. A compiler cannot follow it.
-route = _native.make_router(
-    *PLAIN_TYPES,
-    (_dispatch_modes, _has_function_mode, is_transforming, is_jit_tracing),
-    forward_ad,
-    "_current_level",
-    torch.is_grad_enabled,
-    "requires_grad",
-    torch.Tensor.is_neg,
-)
+route = _router(_has_function_mode, *_QUESTIONS[1:])
+# The same for a gradient whose forward pass was plain. It is also None if the backward pass records.
+route_gradient = _router(*_QUESTIONS)
 
 
 def is_recording_graph() -> bool:

@@ -41,17 +41,6 @@ def _shapes(a: Array, b: Array, reach: int, kernel_size: int, stride1: int, stri
     return [Result([batch, side * side, *(max((size - least) // stride1 + 1, 0) for size in (height, width))])]
 
 
-def _record(run: Any, ctx: Any, *arguments: Any) -> Array:
-    output = run(FORWARD, arguments)
-    ctx.save_for_backward(*arguments[:2])
-    ctx.attributes = arguments[2:]
-    return output
-
-
-def _backward(ctx: Any, grad_output: Array) -> tuple[Any, ...]:
-    return BACKWARD(grad_output, *ctx.saved_tensors, *ctx.attributes, ctx.needs_input_grad)
-
-
 def _composed(a: Array, b: Array, reach: int, kernel_size: int, stride1: int, stride2: int, padding: Any) -> Array:
     from fatops.reference import dain_with_torch
 
@@ -59,9 +48,9 @@ def _composed(a: Array, b: Array, reach: int, kernel_size: int, stride1: int, st
     return dain_with_torch.correlation(widened(a), widened(b), reach, **geometry).to(a.dtype)
 
 
-FORWARD = Operator("correlation", _shapes, _record, _backward, composed=_composed)
 BACKWARD = Operator(
     "correlation_backward",
     lambda grad_output, a, b, *others: [like(a), like(b)],
     backward="fatops.correlation has no second derivative",
 )
+FORWARD = Operator("correlation", _shapes, adjoint=BACKWARD, composed=_composed)

@@ -10,10 +10,10 @@ from fatops._backends.operator import Operator
 
 
 def filter_interpolation(image: Array, flow: Array, filter: Array) -> Array:
-    """out[c, p] = sum over the K x K taps round p + flow[p] of bilinear share * filter[tap, p] * image[c, tap].
+    """out[c, p] = sum over the K x K taps near p + flow[p] of bilinear weight * filter[tap, p] * image[c, tap].
 
-    Each quadrant of the taps has one of the four bilinear shares. Taps are clamped to the image. A pixel copies `image`
-    instead if its flow leaves the image, or reaches half its width or height. Results are bit-repeatable.
+    Each quadrant of the taps has one of the four bilinear weights. Taps are clamped to the image. A pixel copies
+    `image` instead if its flow leaves the image, or reaches half its width or height. Results are bit-repeatable.
 
     Args:
         image: [N, C, H, W].

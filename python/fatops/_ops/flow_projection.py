@@ -14,7 +14,7 @@ def flow_projection(
 ) -> Any:
     """out[t] = -(sum of weight * flow) / (sum of weight), over the pixels that `flow` takes next to pixel t.
 
-    A pixel hits the 2 x 2 pixels round the place where it lands, each in full. One that leaves the frame is dropped.
+    A pixel hits the 2 x 2 pixels around the place where it lands, each in full. One that leaves the frame is dropped.
 
     Args:
         flow: [N, 2, H, W]: (horizontal, vertical), in pixels.

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from fatops._arguments import Array
-from fatops._backends.description import Result, like, widened
+from fatops._backends.description import Result, like
 from fatops._backends.operator import Operator
 
 
@@ -37,32 +37,9 @@ def _backward(ctx: Any, grad_output: Array) -> tuple[Any, ...]:
 
 
 def _composed(features: Array, channel_weights: Any, weights: Any, targets: Array, *others: Any) -> Array:
-    import torch
+    from fatops.reference import sparse_with_torch
 
-    rows, scatter, reduction = others[-3:]
-    wide, (count, volume), channels = widened(features), targets.shape, features.shape[1]
-    own = torch.arange(count, device=targets.device)[:, None].expand(count, volume)
-    is_absent = (targets < 0) | (targets >= (rows if scatter else features.shape[0]))
-    sources, sinks = (own, targets.long()) if scatter else (targets.long(), own)
-    # Absent links lead from one added row to another.
-    terms = torch.cat([wide, wide.new_zeros(1, channels)])[sources.masked_fill(is_absent, features.shape[0])]
-    sinks = sinks.masked_fill(is_absent, rows).flatten()
-    if weights is not None:
-        terms = terms * weights.to(wide.dtype)[..., None]
-    if channel_weights is not None:
-        terms = terms * channel_weights.to(features.dtype).to(wide.dtype)
-    terms = terms.flatten(0, 1)
-    if reduction == "max":
-        index, values, links = sinks[:, None].expand(-1, channels), terms.detach(), count * volume
-        best = values.new_zeros(rows + 1, channels).scatter_reduce(0, index, values, "amax", include_self=False)
-        numbers = torch.arange(links, device=targets.device)[:, None].expand(-1, channels)
-        numbers = numbers.masked_fill((values != best.gather(0, index)) & ~values.isnan(), links)
-        winners = numbers.new_full((rows + 1, channels), links).scatter_reduce(0, index, numbers, "amin")
-        return torch.cat([terms, terms.new_zeros(1, channels)]).gather(0, winners)[:rows].to(features.dtype)
-    total = terms.new_zeros(rows + 1, channels).index_add(0, sinks, terms)
-    if reduction == "mean":
-        total = total / sinks.new_zeros(rows + 1).index_add(0, sinks, torch.ones_like(sinks)).clamp(min=1)[:, None]
-    return total[:rows].to(features.dtype)
+    return sparse_with_torch.reduce_rows(features, channel_weights, weights, targets, *others[-3:])
 
 
 FORWARD = Operator("reduce_rows", _shapes, _record, _backward, differentiable=2, composed=_composed)

@@ -6,7 +6,7 @@ from typing import Any
 
 from fatops._arguments import Array
 from fatops._backends.base import Backend
-from fatops._backends.description import Result, like, widened
+from fatops._backends.description import Result, like
 from fatops._backends.operator import Operator, backend_of
 from fatops._coordinates import ConvolutionOperands, KernelMap
 
@@ -24,16 +24,10 @@ def sparse_conv(features: Array, weight: Array, kernel_map: KernelMap, bias: Arr
     Returns:
         [output rows, C_out] in the dtype of `features`. Sums are fp32, or fp64 for fp64.
     """
-    if hasattr(features, "is_quantized") and type(kernel_map) is KernelMap:
-        from fatops._ops.sparse_conv_eager import convolve_eagerly
-
-        output = convolve_eagerly(features, weight, bias, kernel_map)
-        if output is not None:
-            return output
     backend = backend_of("features", features)
     if not isinstance(kernel_map, KernelMap):
         raise TypeError(f"kernel_map must be a KernelMap, got {type(kernel_map).__name__}")
-    shape, rows = features.shape, len(kernel_map.input)
+    shape, rows = features.shape, kernel_map.input._rows
     if len(shape) != 2 or shape[0] != rows:
         raise ValueError(f"features must have shape [{rows}, C_in], a row for each input row, got {list(shape)}")
     if getattr(weight, "ndim", 0) != 3:
@@ -49,8 +43,15 @@ def convolve_checked(
     backend: Backend, features: Array, weight: Array, bias: Array | None, kernel_map: KernelMap
 ) -> Array:
     """For layers, which know their operands' types and ranks."""
-    operands = kernel_map._operands(backend.wants_gradient(features, weight))
-    return convolve_over(backend.autocast(features), weight, bias, operands)
+    features = backend.autocast(features)
+    records = backend.records_plainly(features, weight, bias)
+    if records is not None:
+        (neighbors, order, mirrored), backward = kernel_map._operands(records)
+        arguments = (features, weight, bias, neighbors, order, None, None, None, None, None, mirrored, None)
+        output = backend.run_plain(FORWARD, arguments, backward if records else None)
+        if output is not None:
+            return output
+    return convolve_over(features, weight, bias, kernel_map._operands(backend.wants_gradient(features, weight)))
 
 
 def convolve_over(features: Array, weight: Array, bias: Array | None, operands: ConvolutionOperands) -> Array:
@@ -67,31 +68,12 @@ def _gradient_shapes(grad_output: Array, features: Array, weight: Array, *others
     return [like(features), like(weight), None if bias_dtype is None else Result([weight.shape[2]], bias_dtype)]
 
 
-def _record(run: Any, ctx: Any, *arguments: Any) -> Array:
-    output = run(FORWARD, arguments)
-    features, weight, bias, neighbors, _, *backward_map, _, reverse_mirrored = arguments
-    # The arrays and not the map, so that a loss that is kept after its backward pass holds none of them.
-    ctx.save_for_backward(features, weight, neighbors, *backward_map)
-    ctx.attributes = (reverse_mirrored, bias.dtype if ctx.needs_input_grad[2] else None)
-    return output
-
-
-def _backward(ctx: Any, grad_output: Array) -> tuple[Any, ...]:
-    return BACKWARD(grad_output, *ctx.saved_tensors, *ctx.attributes, ctx.needs_input_grad)
-
-
 def _composed(features: Array, weight: Array, bias: Array | None, neighbors: Array, *others: Any) -> Array:
-    import torch
+    from fatops.reference import sparse_with_torch
 
-    rows, mirrored = widened(features), others[-2]
-    padded = torch.cat([rows, rows.new_zeros(1, rows.shape[1])])
-    total = rows.new_zeros(neighbors.shape[0], weight.shape[2]) + (0 if bias is None else bias.to(rows.dtype))
-    columns = (neighbors.flip(1) if mirrored else neighbors).long().unbind(1)
-    for matrix, column in zip(weight.to(features.dtype).to(rows.dtype).unbind(0), columns):
-        total = total + (padded[column] @ matrix).masked_fill(column[:, None] < 0, 0)
-    return total.to(features.dtype)
+    return sparse_with_torch.sparse_conv(features, weight, bias, neighbors.flip(1) if others[-2] else neighbors)
 
 
-FORWARD = Operator("sparse_conv", _shapes, _record, _backward, composed=_composed)
 BACKWARD = Operator("sparse_conv_backward", _gradient_shapes, backward="fatops.sparse_conv has no second derivative")
+FORWARD = Operator("sparse_conv", _shapes, adjoint=BACKWARD, composed=_composed)
 DENSE = Operator("linear_rows")

@@ -76,7 +76,7 @@ class FlowProjection(_OnFrames):
 
 
 class FilterInterpolation(_OnFrames):
-    """With 4 x 4 filters and an fp32 flow. DAIN asks its context features for the image's gradient only."""
+    """With 4 x 4 filters and an fp32 flow. An "image_only" case asks for one gradient, as DAIN's training does."""
 
     def __init__(self, case: Case, device: torch.device) -> None:
         super().__init__(case, device)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from typing import Any
@@ -55,7 +56,8 @@ class DeformAttn(Workload):
         # The gradient of advanced indexing waits for the GPU in some versions, which a graph cannot hold.
         found.append(Implementation(PLAIN, self._plain, "queued" if self.form == "discrete" else "graph"))
         if self.form == "plain" and self.device.type == "cuda":
-            found += peers.deform_attn(self.shapes, self.starts)
+            for peer in peers.deform_attn(self.case.parameters["peers"] if self.dtype == torch.float32 else []):
+                found.append(peer._replace(function=functools.partial(peer.function, self.shapes, self.starts)))
         return found
 
     def reference(self, *operands: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from fatops.bench.workload import DTYPES, allowing_tf32
 _ASSUMED_L2_BYTES = 128 << 20  # PyTorch before 2.3 does not say. No card has more.
 
 
-def describe(device: torch.device, quick: bool) -> dict[str, Any]:
+def describe(device: torch.device, quick: bool, networks: bool) -> dict[str, Any]:
     images = {operator: fatops.selected_image(operator, device) for operator in fatops.OPERATORS}
     on_gpu = device.type == "cuda"
     context: dict[str, Any] = {
@@ -28,6 +28,7 @@ def describe(device: torch.device, quick: bool) -> dict[str, Any]:
         "date": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
         "executable": "fatops bench",
         "quick": quick,
+        "networks": networks,
         "device": device.type,
         "device_name": torch.cuda.get_device_name(device) if on_gpu else _cpu_name(),
         "images": {operator: report.image for operator, report in images.items()},
@@ -77,10 +78,7 @@ def _product_rates(device: torch.device, quick: bool) -> dict[str, float]:
 
 
 def _rate(amount: float, action: Callable[[], object], device: torch.device) -> float:
-    def run(calls: int) -> None:
-        for _ in range(calls):
-            action()
-
+    run = timing.repeated(action)
     action()
     taken = timing.gpu_time(run, device, "queued", timing.wall_time(run, device), 1)
     return rounded(amount / taken.median * 1e6)

@@ -34,10 +34,10 @@ class Measurer:
 
     def measure(self, implementation: Implementation, pass_name: str) -> Row:
         workload, device = self.workload, self.workload.device
-        with workload.settings():
+        with workload.settings(), timing.on_default_stream(device, implementation.needs_default_stream):
             call = self._backward(implementation) if pass_name == "backward" else self._forward(implementation)
             error = self._check(call(0), implementation.name, pass_name)
-            extra_bytes = _peak_extra_bytes(call) if device.type == "cuda" else None
+            extra_bytes = peak_extra_bytes(call) if device.type == "cuda" else None
             run = self._rotating(call)
             wall = timing.wall_time(run, device)
             taken = timing.gpu_time(run, device, implementation.method, wall, len(self._sets))
@@ -124,20 +124,24 @@ class Measurer:
 
     def _check(self, answers: Sequence[Any], implementation: str, pass_name: str) -> float:
         """The largest relative L2 error of a pass's results."""
-        errors = []
         limits = self.workload.tolerances(pass_name, implementation)
-        for index, (answer, expected, limit) in enumerate(zip(answers, self._expected[pass_name], limits)):
-            actual = self.workload.comparable(answer)
-            if actual.shape != expected.shape:
-                raise WrongAnswerError(f"result {index} has shape {list(actual.shape)}, not {list(expected.shape)}")
-            error = ((actual - expected).square_().sum() / expected.square().sum()).sqrt().item()
-            if not error <= limit:
-                raise WrongAnswerError(f"result {index} has a relative error of {error:.2g}, above {limit:.2g}")
-            errors.append(error)
-        return max(errors)
+        return max(
+            check_answer(f"result {index}", self.workload.comparable(answer), expected, limit)
+            for index, (answer, expected, limit) in enumerate(zip(answers, self._expected[pass_name], limits))
+        )
 
 
-def _peak_extra_bytes(call: Callable[[int], Sequence[Any]]) -> int:
+def check_answer(what: str, actual: Tensor, expected: Tensor, limit: float) -> float:
+    """Returns the relative L2 error."""
+    if actual.shape != expected.shape:
+        raise WrongAnswerError(f"{what} has shape {list(actual.shape)}, not {list(expected.shape)}")
+    error = ((actual - expected).square_().sum() / expected.square().sum()).sqrt().item()
+    if not error <= limit:
+        raise WrongAnswerError(f"{what} has a relative error of {error:.2g}, above {limit:.2g}")
+    return error
+
+
+def peak_extra_bytes(call: Callable[[int], Sequence[Any]]) -> int:
     """The most GPU memory that a call holds beyond its operands and the tensors that it returns."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.max_memory_allocated()

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple, Sequence, Union
 
 from fatops._files import write_whole
-from fatops.bench import plots, tables
-from fatops.bench.results import OURS, PLAIN, Line, Run, lines_of, trouble
+from fatops.bench import method, plots, tables
+from fatops.bench.results import GRAPH, ORIGINAL, OURS, PATCHED, PLAIN, RECORDED, Line, Run, lines_of, trouble
 
 
 class Heading(NamedTuple):
@@ -31,56 +31,6 @@ class Plot(NamedTuple):
 
 
 Block = Union[str, Heading, Table, Plot]
-
-_COLUMNS = [
-    (
-        "fatops, PyTorch",
-        "The median time per call: the GPU's own, from CUDA events, or the wall time on a CPU. PyTorch is the plain"
-        " form in `fatops.reference.with_torch`, in the same run.",
-    ),
-    ("spread", "The longest batch of calls less the shortest, over the median, from 3 to 7 batches."),
-    ("wall", "Eager calls back to back through autograd, with the host's cost."),
-    (
-        "floor",
-        "The longer of two times: the bytes that the pass must move at the copy's rate, and its arithmetic at the "
-        "matrix product's.",
-    ),
-    (
-        "share",
-        "The floor over the time of fatops. It can pass 100% where the data fits in a cache; in the backward "
-        "pass of `bias_act`, whose floor counts three arrays; and in fp32 sparse convolution, which uses tensor cores "
-        "while the fp32 matrix product does not.",
-    ),
-    (
-        "extra MB",
-        "The most GPU memory that a call holds beyond its operands and results, with what it saves for the backward"
-        " pass. It is not measured on a CPU.",
-    ),
-    ("cache", "Cold if successive calls go through copies of the operands that together exceed the L2 cache."),
-]
-
-METHOD: list[Block] = [
-    Heading(2, "Method"),
-    "Every answer is compared with the plain PyTorch form in fp32 before it is timed. Inputs require gradients, so the "
-    "forward pass is that of training. The backward pass is timed alone and gives every gradient.",
-    Table(("column", "meaning"), _COLUMNS),
-    "On a GPU, fatops is timed by replaying a CUDA graph of many calls, with a rest as long before each replay, and so "
-    "are the plain forms of bilinear deformable attention, sparse convolution and correlation. The other plain forms "
-    "are queued while the GPU is kept busy. Building a map waits for the GPU, so there the GPU time is that in which "
-    "PyTorch's profiler sees a kernel running; the wall time is what a program sees. The card rests for 60 ms before "
-    "calls of over 2 ms are timed, so that its clock recovers. A GPU time whose spread is above 3% is taken up to "
-    "twice more, with pauses between the batches, and the one with the least spread is kept.",
-    "Deformable attention rotates through 2 to 48 sets of inputs. Only its value is in the case's dtype: locations and "
-    "weights stay fp32, and the plain form runs under autocast. Local cases sample around each query's own pixel with "
-    "a deviation of 2 pixels, and the others uniformly. `bias_act` and `upfirdn2d` rotate their outputs too, at "
-    "batch 4; 128x256 means 128 channels at a resolution of 256, and cuDNN has PyTorch's default settings.",
-    "`filtered_lrelu` has the filtered layers of StyleGAN3-T and -R at batch 4; its forward pass records what the "
-    "backward pass needs, which includes the bias gradient.",
-    "Sparse convolution uses the same buffers each time, with its map built beforehand and autograd on the calling "
-    "thread. c64 is a 3x3x3 submanifold layer from 64 to 64 channels; the stem is 5x5x5, the head 1x1x1, and strided "
-    "and transposed layers are 2x2x2 with stride 2. TF32 is allowed only in the tf32 cases, and the plain form is "
-    "timed only in fp32, with a written-out backward pass and no gather for the centre of a submanifold kernel.",
-]
 
 INDEX = "index.html"
 _PAGE_MARK = b"<title>fatops benchmark</title>"
@@ -103,29 +53,48 @@ th, td { padding: 0.2rem 0.6rem; border-bottom: 1px solid #ddd; text-align: left
 """
 
 
-def blocks_of(run: Run, plot_prefix: str) -> list[Block]:
-    """The section of one machine."""
+def summary_of(run: Run) -> list[Block]:
+    lines, machine = lines_of(run.rows), " ".join(tables.describe_machine(run.context))
+    if run.has_networks:
+        legend = (
+            "Times are milliseconds of wall time. In brackets is the speed-up over the faster of the original and the "
+            "best peer. The last two columns take a change to the program: `fatops.dropin.patch` for StyleGAN or "
+            "`fatops.sparse.record` for a sparse network, and then a CUDA graph."
+        )
+        return [machine, legend, _network_summary(lines)]
+    legend = (
+        "A speed-up is the geometric mean over the cases that both implementations ran, with the lowest and the "
+        "highest in brackets. PyTorch means the reference implementation."
+    )
+    return [machine, legend, _operator_summary(lines)]
+
+
+def details_of(run: Run, plot_prefix: str) -> list[Block]:
+    """Every case, after what is needed to read it."""
+    if run.has_networks:
+        blocks: list[Block] = [Table(("implementation", "meaning"), method.NETWORK_IMPLEMENTATIONS)]
+        blocks += method.NETWORK_DETAILS
+    else:
+        blocks = ["Times are microseconds per call, and a pair of numbers is forward / backward."]
+        blocks += [Table(("column", "meaning"), method.OPERATOR_COLUMNS), *method.OPERATOR_DETAILS]
+    blocks.insert(0, Heading(2, "Reading the tables"))
     lines = lines_of(run.rows)
-    blocks: list[Block] = [
-        Heading(2, run.context["device_name"]),
-        " ".join(tables.describe_machine(run.context)),
-        _summary(lines),
-        "Below, times are microseconds per call, and a pair is forward / backward.",
-    ]
     for group in dict.fromkeys(line.group for line in lines):
         members = [line for line in lines if line.group == group]
+        if run.has_networks:
+            blocks += [Heading(2, group.partition("/")[2]), _network_details(members)]
+            continue
         title = group.replace("/", " on ")
-        blocks.append(Heading(3, title))
-        blocks += _cloud_sizes(members)
+        blocks += [Heading(2, title), *_cloud_sizes(members)]
         if any(line.time(OURS) for line in members):
             blocks.append(Plot(plot_prefix + re.sub(r"[^\w.-]", "-", group) + ".svg", title, members))
-        blocks.append(_details(members))
+        blocks.append(_operator_details(members))
     return blocks
 
 
 def write_report(run: Run, folder: Path) -> Path:
     """Returns the page's path. Raises ValueError rather than replace a file that is not part of a report."""
-    blocks = [Heading(1, "fatops benchmark"), *blocks_of(run, ""), *METHOD]
+    blocks = [Heading(1, "fatops benchmark"), *method.SUMMARY, *summary_of(run), *details_of(run, "")]
     text = _HTML_HEAD + "\n".join(map(_as_html, blocks)) + "\n</html>\n"
     files = {**plot_files(blocks, folder), folder / INDEX: text.encode()}
     for path in files:
@@ -152,30 +121,74 @@ def as_markdown(blocks: Sequence[Block]) -> str:
     return "\n\n".join(map(_as_markdown, blocks)) + "\n"
 
 
-def _summary(lines: Sequence[Line]) -> Table:
+def _operator_summary(lines: Sequence[Line]) -> Table:
+    def speedups(members: Sequence[Line], over: str) -> str:
+        ratios = list(filter(None, (line.speedup(over) for line in members)))
+        if not ratios:
+            return "-"
+        mean = tables.number(tables.geometric_mean(ratios), tables.TIMES)
+        return f"{mean} ({tables.number(min(ratios))} to {tables.number(max(ratios))})"
+
     rows = []
     for operator, pass_name in dict.fromkeys((line.operator, line.pass_name) for line in lines):
         members = [line for line in lines if (line.operator, line.pass_name) == (operator, pass_name)]
-        shares = list(filter(None, map(Line.floor_share, members)))
-        speedups = list(filter(None, map(Line.speedup, members)))
-        figures = [tables.geometric_mean(speedups), min(speedups), max(speedups)] if speedups else [None] * 3
-        share = tables.percent(statistics.median(shares) if shares else None)
-        rows.append([f"{operator} {pass_name}", str(len(shares)), *(tables.number(x, "x") for x in figures), share])
-    return Table(
-        ("pass", "cases", "speed-up over PyTorch, geometric mean", "least", "most", "median share of floor"), rows
-    )
+        fractions = list(filter(None, map(Line.roofline_fraction, members)))
+        median = tables.percent(statistics.median(fractions) if fractions else None)
+        ratios = [speedups(members, ORIGINAL), speedups(members, PLAIN)]
+        rows.append([f"{operator} {pass_name}", str(len(fractions)), *ratios, median])
+    headings = ("pass", "cases", "speed-up over the original", "speed-up over PyTorch", "median % roofline")
+    return _without_empty_columns(headings, rows)
+
+
+def _network_summary(lines: Sequence[Line]) -> Table:
+    rows = [
+        [
+            f"{line.group.partition('/')[2]} {line.label}, {line.pass_name}",
+            tables.milliseconds(line.time(ORIGINAL)),
+            tables.best_peer([line]),
+            tables.time_and_speedup(line, OURS),
+            tables.percent(tables.idle_fraction(line.rows[OURS])),
+            tables.time_and_speedup(line, line.fastest([PATCHED, RECORDED])),
+            tables.time_and_speedup(line, GRAPH),
+        ]
+        for line in lines
+        if line.time(OURS)
+    ]
+    headings = ("model", "original", "best peer", "fatops", "its GPU idle", "patched or recorded", "in a CUDA graph")
+    return _without_empty_columns(headings, rows)
+
+
+def _network_details(lines: Sequence[Line]) -> Table:
+    rows = [
+        [
+            f"{line.label}, {line.pass_name}: {name}",
+            f"{row['voxels']:,}" if "voxels" in row else "-",
+            *tables.network_cells(line, name)[3:],
+            trouble(row),
+        ]
+        for line in lines
+        for name, row in line.rows.items()
+    ]
+    return _without_empty_columns(("case", "voxels", *tables.NETWORK_HEADINGS[3:], "remarks"), rows)
+
+
+def _without_empty_columns(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
+    used = [index for index in range(len(headings)) if any(row[index] not in ("", "-") for row in rows)]
+    return Table([headings[index] for index in used], [[row[index] for index in used] for row in rows])
 
 
 def _cloud_sizes(lines: Sequence[Line]) -> list[str]:
     for line in lines:
         row = line.rows[OURS]
         if "voxels" in row:
-            return [f"{row['voxels']:,} voxels, with {row['pairs']:,} pairs in {line.label.split()[0]}."]
+            return [
+                f"The cloud has {row['voxels']:,} voxels, which make {row['pairs']:,} pairs in {line.label.split()[0]}."
+            ]
     return []
 
 
-def _details(lines: Sequence[Line]) -> Table:
-    """A row for each case, with its passes side by side in each cell. Columns with nothing in them are left out."""
+def _operator_details(lines: Sequence[Line]) -> Table:
+    """A row for each case, with its passes side by side in each cell."""
     peers = sorted({name for line in lines for name in line.rows} - {OURS, PLAIN})
     headings = ["case", *tables.HEADINGS[2:], *peers, "remarks"]
     rows = []
@@ -183,12 +196,11 @@ def _details(lines: Sequence[Line]) -> Table:
         passes = [line for line in lines if line.label == label]
         cells = [tables.cells(line)[2:] + [tables.number(line.time(peer)) for peer in peers] for line in passes]
         columns = zip(headings[1:], zip(*cells))
-        merged = [texts[0] if name == "cache" or set(texts) == {"-"} else " / ".join(texts) for name, texts in columns]
+        merged = [texts[0] if name == "cache" else tables.paired(texts) for name, texts in columns]
         remarks = [f"{name} {trouble(row)}" for line in passes for name, row in line.rows.items() if trouble(row)]
         only_backward = passes[0].pass_name == "backward"
         rows.append([f"{label}, backward" if only_backward else label, *merged, "; ".join(dict.fromkeys(remarks))])
-    used = [index for index in range(len(headings)) if any(row[index] not in ("", "-") for row in rows)]
-    return Table([headings[index] for index in used], [[row[index] for index in used] for row in rows])
+    return _without_empty_columns(headings, rows)
 
 
 def _has_figures(table: Table) -> bool:
@@ -222,4 +234,5 @@ def _as_html(block: Block) -> str:
 
 def _element(tag: str, text: str) -> str:
     content = re.sub(r"`([^`]+)`", r"<code>\1</code>", html.escape(text))
+    content = re.sub(r"\*\*([^*]+)\*\*", r"<strong>\1</strong>", content)
     return f"<{tag}>{content}</{tag}>"

@@ -4,39 +4,71 @@ from __future__ import annotations
 
 import functools
 import importlib
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from fatops.bench.cases import LARGE_CLOUD
+from fatops.bench.results import ORIGINAL
 from fatops.bench.workload import Implementation
 
 _IM2COL_STEP = 64
 
 
-def deform_attn(shapes: Tensor, starts: Tensor) -> list[Implementation]:
-    """Deformable-DETR's extension and mmcv's. Both want one dtype throughout, so 16-bit values are widened."""
+def deform_attn(also: Sequence[str]) -> list[Implementation]:
+    """Deformable-DETR's extension, mmcv's and msda-triton, as functions of (shapes, starts, value, locations, weights).
+
+    They want one dtype throughout, so 16-bit values are widened.
+    """
+
+    def widened(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return lambda shapes, starts, value, *samples: function(shapes, starts, value.float(), *samples).to(value.dtype)
 
     def adapt(extension: Any, fills_gradients: bool) -> Callable[..., Tensor]:
-        def forward(ctx: Any, value: Tensor, *samples: Tensor) -> Tensor:
-            ctx.save_for_backward(value, *samples)
+        def forward(ctx: Any, shapes: Tensor, starts: Tensor, value: Tensor, *samples: Tensor) -> Tensor:
+            ctx.save_for_backward(value, shapes, starts, *samples)
             return extension.ms_deform_attn_forward(value, shapes, starts, *samples, _IM2COL_STEP)
 
-        def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-            value, *samples = ctx.saved_tensors
+        def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+            value, _, _, *samples = saved = ctx.saved_tensors
             filled = [torch.zeros_like(tensor) for tensor in (value, *samples)] if fills_gradients else []
-            made = extension.ms_deform_attn_backward(value, shapes, starts, *samples, grad, *filled, _IM2COL_STEP)
-            return tuple(filled or made)
+            made = extension.ms_deform_attn_backward(*saved, grad.contiguous(), *filled, _IM2COL_STEP)
+            return (None, None, *(filled or made))
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         function: Any = type("PeerDeformAttn", (torch.autograd.Function,), methods)
-        return lambda value, *samples: function.apply(value.float(), *samples).to(value.dtype)
+        return widened(function.apply)
+
+    def adapt_triton(module: Any) -> Callable[..., Tensor]:
+        attend = module.multiscale_deformable_attention
+        return widened(lambda shapes, _, value, *samples: attend(value, shapes, *samples, "zeros", False).flatten(2))
 
     entry = "ms_deform_attn_forward"
-    return [
-        *_peer("original", "MultiScaleDeformableAttention", entry, lambda module: adapt(module, False), "graph"),
-        *_peer("mmcv", "mmcv._ext", entry, lambda module: adapt(module, True), "graph"),
-    ]
+    found = _peer(ORIGINAL, "MultiScaleDeformableAttention", entry, lambda module: adapt(module, False), "graph")
+    found += _peer("mmcv", "mmcv._ext", entry, lambda module: adapt(module, True), "graph")
+    if "msda_triton" in also:
+        found += _peer("msda_triton", "msda_triton", "multiscale_deformable_attention", adapt_triton, "graph")
+    return found
+
+
+def compiled(function: Callable[..., Tensor]) -> list[Implementation]:
+    """The reference implementation under `torch.compile`, where PyTorch has that and Triton."""
+    if not hasattr(torch, "compile") or not installed("triton"):
+        return []
+    config = importlib.import_module("torch._functorch.config")
+    if hasattr(config, "donated_buffer"):
+        config.donated_buffer = False  # type: ignore[attr-defined]  # The backward pass is timed many times over.
+    return [Implementation("torch_compile", torch.compile(function, dynamic=False), "queued")]
+
+
+def dcnv4(settings: tuple[float, ...]) -> list[Implementation]:
+    """DCNv4's package, which picks its own launch settings."""
+
+    def adapt(module: Any) -> Callable[..., Tensor]:
+        return lambda *operands: module.DCNv4Function.apply(*operands, *settings, 256, 0)
+
+    return _peer(ORIGINAL, "DCNv4.functions", "DCNv4Function", adapt, "graph")
 
 
 def stylegan(operator: str, with_options: Callable[[Any], Callable[..., Tensor]]) -> list[Implementation]:
@@ -46,7 +78,7 @@ def stylegan(operator: str, with_options: Callable[[Any], Callable[..., Tensor]]
         return with_options(getattr(module, operator))
 
     return [
-        *_peer("original", f"torch_utils.ops.{operator}", operator, adapt, "queued"),
+        *_peer(ORIGINAL, f"torch_utils.ops.{operator}", operator, adapt, "queued"),
         *_peer("mmcv", f"mmcv.ops.{operator}", operator, adapt, "queued"),
     ]
 
@@ -68,26 +100,98 @@ def sparse_conv(coordinates: Tensor, kernel: int) -> list[Implementation]:
 
         return convolve
 
-    return _peer("original", "MinkowskiEngine", "SparseTensor", adapt, "kernels")
+    return _peer(ORIGINAL, "MinkowskiEngine", "SparseTensor", adapt, "kernels")
+
+
+def half_sparse_conv(coordinates: Tensor, weight: Tensor, also: Sequence[str]) -> list[Implementation]:
+    """The 3 x 3 x 3 submanifold convolutions of spconv and FlexGEMM. Both keep the map of the first call."""
+    # Their weights are [C_out, 3, 3, 3, C_in] with the last axis fastest, and those of fatops have the first fastest.
+    indices = coordinates[:, [0, 3, 2, 1]].contiguous()
+    batch, *grid = (indices.amax(0) + 1).tolist()
+    _, inputs, outputs = weight.shape
+    theirs = weight.permute(2, 0, 1).reshape(outputs, 3, 3, 3, inputs).contiguous()
+    maps: dict[str, Any] = {}
+
+    def adapt_spconv(spconv: Any) -> Callable[..., Tensor]:
+        layer = spconv.SubMConv3d(inputs, outputs, 3, bias=False, indice_key="map")
+        del layer.weight
+
+        def convolve(features: Tensor, weight: Tensor) -> Tensor:
+            layer.weight = _InTheirLayout.apply(weight, theirs)
+            if "spconv" not in maps:
+                maps["spconv"] = layer(spconv.SparseConvTensor(features, indices, grid, batch))
+            return layer(maps["spconv"].replace_feature(features)).features
+
+        return convolve
+
+    def adapt_flex(module: Any) -> Callable[..., Tensor]:
+        bias = weight.new_zeros(outputs)  # Its backward pass fails without one.
+
+        def call(features: Tensor, weight: Tensor) -> Tensor:
+            shape = torch.Size([batch, inputs, *grid])
+            output, maps["flex"] = module.sparse_submanifold_conv3d(
+                features, indices, shape, weight, bias, maps.get("flex")
+            )
+            return output
+
+        def convolve(features: Tensor, weight: Tensor) -> Tensor:
+            if "flex" not in maps:
+                # It builds its maps while it tunes, and is safe doing so only on the default stream.
+                torch.cuda.synchronize()
+                with torch.cuda.stream(torch.cuda.default_stream()):
+                    output = call(features.detach().requires_grad_(), theirs.detach().requires_grad_())
+                    output.backward(output.detach())
+                torch.cuda.synchronize()
+            return call(features, _InTheirLayout.apply(weight, theirs))
+
+        return convolve
+
+    found = _peer(ORIGINAL, "spconv.pytorch", "SubMConv3d", adapt_spconv, "queued") if "spconv" in also else []
+    if "flexgemm" in also and len(coordinates) > LARGE_CLOUD:  # It tunes for minutes on each new size of cloud.
+        found += _peer("flexgemm", "flex_gemm.ops.spconv", "sparse_submanifold_conv3d", adapt_flex, "queued")
+    return found
+
+
+class _InTheirLayout(torch.autograd.Function):
+    """Hands over a weight that was laid out beforehand, so that no copy counts against a peer."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, theirs: Tensor) -> Tensor:
+        return theirs.view_as(theirs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad.flatten(1, 3).permute(1, 2, 0), None
+
+
+def installed(module_name: str) -> Callable[[], Any] | None:
+    """None if the module is absent or is a drop-in of fatops. Otherwise a function that gives it, or raises."""
+    module = _imported(module_name)
+    if module is None or vars(module).get("__fatops__"):
+        return None
+
+    def get() -> Any:
+        if isinstance(module, Exception):
+            raise ImportError(f"{module_name} is installed but does not import: {module}")
+        return module
+
+    return get
 
 
 def _peer(
     name: str, module_name: str, entry: str, adapt: Callable[[Any], Callable[..., Tensor]], method: str
 ) -> list[Implementation]:
     """No implementation if the module is absent or is a drop-in of fatops, and one that raises if it is broken."""
-    module = _imported(module_name)
-    if module is None:
+    get = installed(module_name)
+    if get is None:
         return []
-    if isinstance(module, Exception):
-
-        def fail(*operands: Tensor) -> Tensor:
-            raise ImportError(f"{module_name} is installed but does not import: {module}")
-
-        return [Implementation(name, fail, method)]
-    function = getattr(module, entry, None)
-    if function is None or vars(module).get("__fatops__") or (function.__module__ or "").split(".")[0] == "fatops":
+    try:
+        function = getattr(get(), entry, None)
+    except ImportError:
+        return [Implementation(name, lambda *operands: get(), method)]
+    if function is None or (function.__module__ or "").split(".")[0] == "fatops":
         return []
-    return [Implementation(name, adapt(module), method)]
+    return [Implementation(name, adapt(get()), method)]
 
 
 @functools.lru_cache(maxsize=None)

@@ -1,4 +1,4 @@
-"""A plot of each case's times, beside its floor."""
+"""A plot of each case's times, beside its roofline."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ import io
 import re
 from typing import Sequence
 
-from fatops.bench.results import OURS, PLAIN, Line
+from fatops.bench.results import ORIGINAL, OURS, PLAIN, Line
 
-_FLOOR = "floor"
+_ROOFLINE = "roofline"
 _STYLES = {
-    _FLOOR: {"marker": "|", "color": "#222222", "markersize": 9},
+    _ROOFLINE: {"marker": "|", "color": "#222222", "markersize": 9},
     PLAIN: {"marker": "s", "color": "#e08a1e", "markersize": 4.5},
+    ORIGINAL: {"marker": "D", "color": "#c0392b", "markersize": 4},
     OURS: {"marker": "o", "color": "#1f6fb5", "markersize": 6},
 }
 _PEER_STYLES = ({"marker": "^", "color": "#3a9d5d"}, {"marker": "v", "color": "#a04ca8"})
@@ -24,7 +25,7 @@ def _points(lines: Sequence[Line]) -> dict[str, list[tuple[bool, str, float]]]:
     series: dict[str, list[tuple[bool, str, float]]] = {}
     for line in lines:
         times = {name: line.time(name) for name in line.rows}
-        times[_FLOOR] = line.rows[OURS].get("floor_time")
+        times[_ROOFLINE] = line.rows[OURS].get("floor_time")
         for name, time in times.items():
             if time:
                 series.setdefault(name, []).append((line.pass_name == "backward", line.label, time))

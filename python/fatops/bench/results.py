@@ -9,13 +9,18 @@ from __future__ import annotations
 import json
 import math
 from pathlib import Path
-from typing import Any, Dict, NamedTuple, Sequence
+from typing import Any, Dict, Iterable, NamedTuple, Sequence
 
 from fatops._files import write_whole
 
 FORMAT_VERSION = 1
 OURS = "fatops"
 PLAIN = "pytorch"
+ORIGINAL = "original"
+# The faster ways to run a whole model on fatops, each of which takes a change to the program.
+PATCHED, RECORDED, GRAPH = "fatops_patched", "fatops_recorded", "fatops_graph"
+NETWORK = "network"
+"""What the case of a whole model has in place of an operator's name."""
 
 Row = Dict[str, Any]
 
@@ -28,12 +33,18 @@ _CONTEXT_KEYS: dict[str, type] = {
     "flop_per_second": dict,
 }
 _OUR_KEYS: dict[str, type] = {"cpu_time": float, "spread": float, "floor_time": float, "cache": str}
+_NETWORK_KEYS: dict[str, type] = {"cpu_time": float, "spread": float, "method": str}
 _KIND_NAMES = {float: "a number from 0 up", str: "a string", dict: "an object", list: "a list"}
 
 
 class Run(NamedTuple):
     context: dict[str, Any]
     rows: list[Row]
+
+    @property
+    def has_networks(self) -> bool:
+        """Whether it timed whole models, and not operators."""
+        return bool(self.context.get("networks"))
 
 
 class Line(NamedTuple):
@@ -58,15 +69,27 @@ class Line(NamedTuple):
         return " ".join(self.case.rsplit("/", 2)[1:])
 
     def time(self, implementation: str) -> float | None:
+        """The device's time for an operator, and the wall time for a whole model."""
         row = self.rows.get(implementation)
-        return row["real_time"] if row and not trouble(row) else None
+        return row["cpu_time" if self.operator == NETWORK else "real_time"] if row and not trouble(row) else None
 
-    def speedup(self) -> float | None:
-        """How many times as fast as the plain PyTorch form fatops is."""
-        ours, plain = self.time(OURS), self.time(PLAIN)
-        return plain / ours if ours and plain else None
+    def fastest(self, names: Iterable[str]) -> str:
+        """Which of those implementations is, or "" if none has a time."""
+        return min(filter(self.time, names), key=lambda name: self.time(name) or 0, default="")
 
-    def floor_share(self) -> float | None:
+    def best_peer(self) -> str:
+        """The fastest implementation that is neither fatops nor the original. PyTorch's own functions count."""
+        return self.fastest(name for name in self.rows if name != ORIGINAL and not is_ours(name))
+
+    def rival(self) -> str:
+        """The faster of the original and the best peer."""
+        return self.fastest(name for name in self.rows if not is_ours(name))
+
+    def speedup(self, over: str = PLAIN, of: str = OURS) -> float | None:
+        ours, theirs = self.time(of), self.time(over)
+        return theirs / ours if ours and theirs else None
+
+    def roofline_fraction(self) -> float | None:
         ours = self.time(OURS)
         return self.rows[OURS]["floor_time"] / ours if ours else None
 
@@ -91,8 +114,12 @@ def trouble(row: Row) -> str:
     return f"skipped: {row['skip_message']}" if row.get("skipped") else ""
 
 
+def is_ours(implementation: str) -> bool:
+    return implementation in (OURS, PATCHED, RECORDED, GRAPH)
+
+
 def our_failures(rows: Sequence[Row]) -> list[Row]:
-    return [row for row in rows if row.get("error_occurred") and row["name"].endswith(f"/{OURS}")]
+    return [row for row in rows if row.get("error_occurred") and is_ours(row["name"].rsplit("/", 1)[1])]
 
 
 def lines_of(rows: Sequence[Row]) -> list[Line]:
@@ -128,7 +155,7 @@ def read(path: Path) -> Run:
     try:
         _expect_keys("the file", content, {"benchmarks": list})
         _check_context(content["context"])
-        _check_rows(content["benchmarks"])
+        _check_rows(content["benchmarks"], bool(content["context"].get("networks")))
     except ValueError as error:
         raise ValueError(f"cannot read results from {path}: {error}") from None
     return Run(content["context"], content["benchmarks"])
@@ -141,7 +168,7 @@ def _check_context(context: dict[str, Any]) -> None:
         _expect_keys(key, context[key], dict.fromkeys(context[key], kind))
 
 
-def _check_rows(rows: list[Any]) -> None:
+def _check_rows(rows: list[Any], networks: bool) -> None:
     names = set()
     for index, row in enumerate(rows):
         _expect_keys(f"row {index + 1}", row, {"name": str})
@@ -149,12 +176,17 @@ def _check_rows(rows: list[Any]) -> None:
         if name.count("/") < 2 or name in names:
             raise ValueError(f"row {index + 1} must have a name CASE/PASS/IMPLEMENTATION of its own, got {name!r}")
         names.add(name)
+        if name.startswith(f"{NETWORK}/") != networks:
+            raise ValueError(f"context.networks is {networks}, which does not fit {name}")
         if row.get("error_occurred") or row.get("skipped"):
             keys: dict[str, type] = {"error_message" if row.get("error_occurred") else "skip_message": str}
+        elif networks:
+            keys = {"real_time": float, **_NETWORK_KEYS}
         else:
             keys = {"real_time": float, **(_OUR_KEYS if name.endswith(f"/{OURS}") else {})}
         keys.update({key: float for key in ("peak_extra_bytes", "floor_time") if row.get(key) is not None})
-        _expect_keys(name, row, {**keys, **({"voxels": float, "pairs": float} if "voxels" in row else {})})
+        sizes = () if "voxels" not in row else ("voxels",) if networks else ("voxels", "pairs")
+        _expect_keys(name, row, {**keys, **dict.fromkeys(sizes, float)})
         if row.get("time_unit") != "us":
             raise ValueError(f"time_unit of {name} must be 'us', got {row.get('time_unit')!r}")
 

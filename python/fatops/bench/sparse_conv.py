@@ -19,7 +19,7 @@ Pairs = List[Tuple[Tensor, Tensor]]
 
 
 class _PlainConvolution(torch.autograd.Function):
-    """The plain form as one would write it for speed.
+    """The reference implementation as one would write it for speed.
 
     The `centre` of a submanifold kernel pairs each row with itself and needs no gather. The backward pass is written
     out, because autograd would fill and add a whole gradient for every offset.
@@ -91,10 +91,12 @@ class SparseConv(_OnCloud):
 
     def implementations(self) -> list[Implementation]:
         found = [Implementation(OURS, lambda features, weight: fatops.sparse_conv(features, weight, self.map), "graph")]
-        if self.case.dtype == "fp32":  # In 16 bits the plain form rounds after every offset.
+        if self.case.dtype == "fp32":  # In 16 bits the reference rounds after every offset.
             found.append(Implementation(PLAIN, self._plain, "graph"))
             if self.stride == 1 and self.kernel > 1:
                 found += peers.sparse_conv(self.coordinates, self.kernel)
+        if self.case.dtype == "fp16" and self.case.parameters["peers"]:
+            found += peers.half_sparse_conv(self.coordinates, self.operands[1], self.case.parameters["peers"])
         return found
 
     def _plain(self, features: Tensor, weight: Tensor) -> Tensor:

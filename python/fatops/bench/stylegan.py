@@ -1,9 +1,10 @@
-"""The workloads of bias_act, upfirdn2d and filtered_lrelu."""
+"""The workloads of bias_act, upfirdn2d, filtered_lrelu and modulated_conv2d."""
 
 from __future__ import annotations
 
+import functools
 import math
-from typing import Callable
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
@@ -28,6 +29,11 @@ class _OnImages(Workload):
         if case.parameters["channels_last"]:
             self.x = self.x.contiguous(memory_format=torch.channels_last)
 
+    def plugins(self, operator: str, with_options: Callable[..., Any]) -> list[Implementation]:
+        """They have no CPU kernels and no bf16."""
+        usable = self.device.type == "cuda" and self.dtype != torch.bfloat16
+        return peers.stylegan(operator, with_options) if usable else []
+
 
 class BiasAct(_OnImages):
     """Leaky ReLU with a clamp. The backward pass includes the bias gradient."""
@@ -44,13 +50,15 @@ class BiasAct(_OnImages):
             Implementation(OURS, self._with_options(fatops.bias_act), "graph"),
             Implementation(PLAIN, self.reference, "queued"),
         ]
-        return found + peers.stylegan("bias_act", self._with_options) if self.device.type == "cuda" else found
+        if "torch_compile" in self.case.parameters["peers"]:
+            found += peers.compiled(self._with_options(with_torch.bias_act))
+        return found + self.plugins("bias_act", self._with_options)
 
     def reference(self, *operands: Tensor) -> Tensor:
         return with_torch.bias_act(operands[0], operands[1], **self.options)
 
     def cost(self, pass_name: str) -> Cost:
-        # The usual backward pass reads y as well as dy. One that saves less than y can beat this floor.
+        # The usual backward pass reads y as well as dy. One that saves less than y can beat this bound.
         return Cost((2 if pass_name == "forward" else 3) * size_in_bytes(self.x), 3 * self.x.numel())
 
     def _with_options(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -78,7 +86,7 @@ class Upfirdn2d(_OnImages):
             Implementation(OURS, self._with_options(fatops.upfirdn2d), "graph"),
             Implementation(PLAIN, self.reference, "queued"),
         ]
-        return found + peers.stylegan("upfirdn2d", self._with_options) if self.device.type == "cuda" else found
+        return found + self.plugins("upfirdn2d", self._with_options)
 
     def reference(self, *operands: Tensor) -> Tensor:
         return with_torch.upfirdn2d(operands[0], self.filter, **self.options)
@@ -121,7 +129,7 @@ class FilteredLrelu(_OnImages):
         found = [Implementation(OURS, self._with_options(fatops.filtered_lrelu), "graph")]
         if self.case.parameters["plain"]:  # It takes up to a second per call on the other layers.
             found.append(Implementation(PLAIN, self._with_options(with_torch.filtered_lrelu), "queued"))
-        return found + peers.stylegan("filtered_lrelu", self._with_options) if self.device.type == "cuda" else found
+        return found + self.plugins("filtered_lrelu", self._with_options)
 
     def reference(self, *operands: Tensor) -> Tensor:
         """A few channels at a time, and again for the gradient: the upsampled image would not fit a GPU."""
@@ -132,9 +140,7 @@ class FilteredLrelu(_OnImages):
         return torch.cat([checkpoint(plain, *part, use_reentrant=False) for part in parts], 1)
 
     def tolerances(self, pass_name: str, implementation: str) -> list[float]:
-        # Rounding moves a share of the samples across the kink, and the gradient's error is the root of that share.
-        limits = super().tolerances(pass_name, implementation)
-        return [math.sqrt(limit) for limit in limits] if pass_name == "backward" else limits
+        return _across_a_kink(super().tolerances(pass_name, implementation), pass_name)
 
     def cost(self, pass_name: str) -> Cost:
         batch, channels, side, _ = self.x.shape
@@ -149,3 +155,41 @@ class FilteredLrelu(_OnImages):
 
     def _with_options(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return lambda x, b: function(x, *self.filters, b, **self.options)
+
+
+class ModulatedConv2d(_OnImages):
+    """One of StyleGAN2's 3 x 3 layers, with its noise, bias and activation. The time includes PyTorch's convolution."""
+
+    differentiable = (0, 1, 2)
+
+    def __init__(self, case: Case, device: torch.device) -> None:
+        super().__init__(case, device)
+        (batch, inputs, side, _), outputs, up = self.x.shape, case.parameters["outputs"], case.parameters["up"]
+        shapes = ([outputs, inputs, 3, 3], [batch, inputs], [batch, 1, side * up, side * up], [outputs])
+        self.operands = [self.x, *map(self.normal, shapes)]
+        self.options = {"up": up, "padding": 1, "flip_weight": up == 1, "act": "lrelu", "clamp": 256}
+        self.options["resample_filter"] = fatops.setup_filter([1, 3, 3, 1], device)
+        self.arithmetic = case.dtype
+
+    def implementations(self) -> list[Implementation]:
+        return [
+            Implementation(OURS, functools.partial(fatops.modulated_conv2d, **self.options), "graph"),
+            Implementation(PLAIN, self.reference, "queued"),
+        ]
+
+    def reference(self, *operands: Tensor) -> Tensor:
+        return with_torch.modulated_conv2d(*operands, **self.options)
+
+    def tolerances(self, pass_name: str, implementation: str) -> list[float]:
+        return _across_a_kink(super().tolerances(pass_name, implementation), pass_name)
+
+    def cost(self, pass_name: str) -> Cost:
+        weight, pixels = self.operands[1], self.x[:, 0].numel()
+        result_bytes = pixels * self.options["up"] ** 2 * len(weight) * self.x.element_size()
+        passes = 1 if pass_name == "forward" else 2
+        return Cost(passes * size_in_bytes(self.x, weight) + result_bytes, passes * 2 * pixels * weight.numel())
+
+
+def _across_a_kink(limits: list[float], pass_name: str) -> list[float]:
+    """Rounding moves a fraction of the samples across the kink, and the gradient's error is its square root."""
+    return [math.sqrt(limit) for limit in limits] if pass_name == "backward" else limits

@@ -7,13 +7,14 @@ outright. Either then costs one row, not the run. The child sends pairs (kind, c
 - "context", the machine's description, followed by "cases", how many there are.
 - "case", (its index, its rows for fatops): the child is preparing it.
 - "attempt", a row: the child is measuring it.
-- "row", a finished row.
+- "row", a finished row. A whole model's rows come twice on a GPU, the second time with the GPU's time.
 - "finished", after a case, and "end", after the last.
 - "fatal", why the child is about to give up.
 """
 
 from __future__ import annotations
 
+import functools
 import os
 import pickle
 import re
@@ -23,7 +24,7 @@ from typing import IO, Any, Iterator, NamedTuple, Sequence
 
 from fatops._children import python_child
 from fatops.bench import results
-from fatops.bench.cases import Cloud, cases_of
+from fatops.bench.cases import Cloud, cases_of, networks_of
 from fatops.bench.results import OURS, Row
 
 _START = "import sys; sys.path[:] = sys.argv[2:]; from fatops.bench import suite; suite.serve(int(sys.argv[1]))"
@@ -39,6 +40,8 @@ class Request(NamedTuple):
     pattern: str
     """A regular expression that a case's name must contain."""
     clouds: Sequence[Cloud]
+    networks: bool
+    """Whether to time whole models in place of operators."""
 
 
 class Progress(NamedTuple):
@@ -47,11 +50,14 @@ class Progress(NamedTuple):
     context: dict[str, Any]
     first_case: int
     done: set[str]
+    """The names of the rows of that case that are finished."""
+    rows: dict[str, Row]
+    """Every finished row, by name."""
 
 
 def run_suite(request: Request) -> Iterator[tuple[str, Any]]:
     """Yields ("context", dict) and ("cases", count) once, then ("case", rows) for each case."""
-    progress = Progress({}, 0, set())
+    progress = Progress({}, 0, set(), {})
     rows: list[Row] = []
     while True:
         pending: list[Row] = []
@@ -72,7 +78,7 @@ def run_suite(request: Request) -> Iterator[tuple[str, Any]]:
                 progress.done.add(content["name"])
             elif kind == "finished":
                 yield "case", rows
-                rows, pending, preparing = [], [], False
+                rows, pending, preparing, progress = [], [], False, _after_case(progress, rows)
             elif kind == "end":
                 return
             else:
@@ -83,7 +89,12 @@ def run_suite(request: Request) -> Iterator[tuple[str, Any]]:
                 progress.done.update(row["name"] for row in pending)
         if preparing:
             yield "case", rows
-            rows, progress = [], progress._replace(first_case=progress.first_case + 1)
+            rows, progress = [], _after_case(progress, rows)
+
+
+def _after_case(progress: Progress, rows: list[Row]) -> Progress:
+    finished = {**progress.rows, **{row["name"]: row for row in rows}}
+    return progress._replace(first_case=progress.first_case + 1, done=set(), rows=finished)
 
 
 def _messages(request: Request, progress: Progress) -> Iterator[tuple[str, Any]]:
@@ -117,23 +128,31 @@ def _measure(request: Request, progress: Progress, sender: IO[bytes]) -> None:
     from fatops.bench import machine, worker
 
     def send(kind: str, content: Any = None) -> None:
+        if kind == "row":
+            progress.rows[content["name"]] = content
         pickle.dump((kind, content), sender)
         sender.flush()
 
     try:
         device = worker.open_device(request.device)
         suite = "quick" if request.quick else "gpu" if device.type == "cuda" else "cpu"
-        cases = [case for case in cases_of(suite, request.clouds) if re.search(request.pattern, case.name)]
+        every = (networks_of if request.networks else cases_of)(suite, request.clouds)
+        cases = [case for case in every if re.search(request.pattern, case.name)]
         if not cases:
             send("refused", f"no case of the {suite} suite matches {request.pattern!r}")
             return
-        context = progress.context or machine.describe(device, request.quick)
+        context = progress.context or machine.describe(device, request.quick, request.networks)
+        jobs = [functools.partial(worker.run_case, case, device, context) for case in cases]
+        if request.networks and device.type == "cuda":
+            # Once the profiler has run, every launch takes microseconds longer. So all the wall times come first.
+            jobs += [functools.partial(worker.profile_case, case, device, progress.rows) for case in cases]
         if not progress.context:
             send("context", context)
-            send("cases", len(cases))
-        for index, case in list(enumerate(cases))[progress.first_case :]:
+            send("cases", len(jobs))
+        for index in range(progress.first_case, len(jobs)):
+            case = cases[index % len(cases)]
             send("case", (index, [results.new_row(case.name, pass_name, OURS) for pass_name in case.passes]))
-            worker.run_case(case, device, context, progress.done, send)
+            jobs[index](progress.done if index == progress.first_case else set(), send)
             send("finished")
         send("end")
     except worker.UnusableDeviceError as error:

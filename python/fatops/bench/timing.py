@@ -17,7 +17,7 @@ import math
 import statistics
 import time
 import warnings
-from typing import Callable, ContextManager, NamedTuple, Sequence
+from typing import Any, Callable, ContextManager, Iterator, NamedTuple, Sequence
 
 import torch
 
@@ -52,7 +52,7 @@ class Timing(NamedTuple):
 
 def wall_time(run: Run, device: torch.device) -> Timing:
     """Eager calls back to back, with the host's cost. The caller has already made one call, to warm up."""
-    batch = functools.partial(_eager_batch, run, device)
+    batch = functools.partial(eager_batch, run, device)
     first = batch(1)
     if first > 1e6:  # Seconds per call: the noise is small, and more repeats would dominate the run.
         return _summary([first], 1)
@@ -66,13 +66,34 @@ def steady_wall_time(run: Run, device: torch.device) -> float:
     """The same for a whole network, whose host work overlaps the GPU's work on the call before."""
     if device.type != "cuda":
         return wall_time(run, device).median
-    return statistics.median(_eager_batch(run, device, 4) for _ in range(5))
+    return statistics.median(eager_batch(run, device, 4) for _ in range(5))
+
+
+def repeated(action: Callable[[], object]) -> Run:
+    def run(calls: int) -> None:
+        for _ in range(calls):
+            action()
+
+    return run
 
 
 def autograd_on_this_thread() -> ContextManager[object]:
     """A backward pass then spends no time on waking another thread."""
     switch = getattr(torch.autograd, "set_multithreading_enabled", None)
     return switch(False) if switch else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def on_default_stream(device: torch.device, wanted: bool) -> Iterator[None]:
+    if not wanted or device.type != "cuda":
+        yield
+        return
+    torch.cuda.synchronize()
+    try:
+        with torch.cuda.stream(torch.cuda.default_stream()):
+            yield
+    finally:
+        torch.cuda.synchronize()
 
 
 def gpu_time(run: Run, device: torch.device, method: str, wall: Timing, sets: int) -> Timing:
@@ -93,7 +114,7 @@ def gpu_time(run: Run, device: torch.device, method: str, wall: Timing, sets: in
         with contextlib.suppress(_LateHostError):
             return _steadiest(functools.partial(_queued_time, batch, head_start), batches, calls, method)
     try:
-        return _steadiest(functools.partial(_busy_time, batch), 3, calls, "kernels")
+        return _steadiest(functools.partial(busy_time, batch), 3, calls, "kernels")
     except ProfilerUnavailableError:
         return wall
 
@@ -120,22 +141,27 @@ def _queued_time(action: Callable[[], object], head_start: float) -> float:
     raise _LateHostError
 
 
-def _replayer(action: Callable[[], object]) -> Callable[[], float]:
-    """Captures `action`. The result rests the GPU for as long as a replay takes, and then times one."""
+def captured(action: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
+    """A CUDA graph of `action`, and what `action` returned."""
     # torch.cuda.graph would collect garbage, which takes longer than the timing, and move to a stream of its own,
     # whereas a backward pass runs on the stream of its forward pass. The worker's current stream can be captured.
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin()
     try:
-        action()
+        return graph, action()
     finally:
         graph.capture_end()
+
+
+def _replayer(action: Callable[[], object]) -> Callable[[], float]:
+    """Captures `action`. The result rests the GPU for as long as a replay takes, and then times one."""
+    graph = captured(action)[0]
     with_upload = _between_events(graph.replay, 0)[0]
     rest = min(max(with_upload, 500), _MAX_HEAD_START_MICROSECONDS)
     return lambda: _between_events(graph.replay, rest)[0]
 
 
-def _eager_batch(run: Run, device: torch.device, calls: int) -> float:
+def eager_batch(run: Run, device: torch.device, calls: int) -> float:
     _synchronize(device)
     start = time.perf_counter()
     run(calls)
@@ -155,7 +181,7 @@ def _between_events(action: Callable[[], object], head_start: float) -> tuple[fl
     return 1000 * before.elapsed_time(after), queued_in_time
 
 
-def _busy_time(action: Callable[[], object]) -> float:
+def busy_time(action: Callable[[], object]) -> float:
     """The microseconds in which a kernel, copy or fill that `action` causes is running."""
     torch.cuda.synchronize()
     with warnings.catch_warnings():

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib
 import re
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 import torch
 
 import fatops
 from fatops.bench import results
 from fatops.bench.cases import FAMILIES, Case
-from fatops.bench.measure import Measurer, WrongAnswerError
+from fatops.bench.measure import Measurer
+from fatops.bench.networks.measure import Race, profiled
+from fatops.bench.networks.network import Network
 from fatops.bench.results import OURS, Row
-from fatops.bench.workload import Workload
 
 Send = Callable[[str, Any], None]
 
@@ -43,36 +46,84 @@ def open_device(name: str | None) -> torch.device:
     return device
 
 
-def workload_of(case: Case, device: torch.device) -> Workload:
-    module, name = FAMILIES[case.family]["workload"].split(".")
+def workload_of(case: Case, device: torch.device) -> Any:
+    """The case's `Workload`, or its `Network`."""
+    module, name = FAMILIES[case.family]["workload"].rsplit(".", 1)
     return getattr(importlib.import_module(f"fatops.bench.{module}"), name)(case, device)
 
 
 def run_case(case: Case, device: torch.device, context: dict[str, Any], done: set[str], send: Send) -> None:
     """Sends the rows of `case` that are not `done`. Raises what leaves this process unfit for more work."""
+    ours = [results.new_row(case.name, pass_name, OURS) for pass_name in case.passes]
     if case.cloud is not None and case.cloud.coordinates is None:
-        for pass_name in case.passes:
-            send("row", results.skipped(results.new_row(case.name, pass_name, OURS), case.cloud.why_absent))
+        for row in ours:
+            send("row", results.skipped(row, case.cloud.why_absent))
         return
     if device.type == "cuda":
         torch.cuda.empty_cache()  # The pools of the last case's graphs.
     try:
-        measurer = Measurer(workload_of(case, device), context)
+        workload = workload_of(case, device)
+        prepared = workload if isinstance(workload, Network) else Measurer(workload, context)
     except Exception as error:
-        for pass_name in case.passes:
-            send("row", _unmeasured(results.new_row(case.name, pass_name, OURS), error, device))
+        needs = case.parameters.get("needs") if isinstance(error, ModuleNotFoundError) else None
+        for row in ours:
+            send(
+                "row", results.skipped(row, f"{error}: it needs {needs}") if needs else _unmeasured(row, error, device)
+            )
         return
+    if isinstance(prepared, Network):
+        _run_network(prepared, done, send)
+    else:
+        _run_operator(prepared, done, send)
+
+
+def _run_operator(measurer: Measurer, done: set[str], send: Send) -> None:
+    case = measurer.workload.case
     for implementation in measurer.workload.implementations():
         for pass_name in case.passes:
             row = results.new_row(case.name, pass_name, implementation.name)
-            if row["name"] in done:
-                continue
-            send("attempt", row)
-            try:
-                row = measurer.measure(implementation, pass_name)
-            except Exception as error:
-                row = _unmeasured(row, error, device)
-            send("row", row)
+            if row["name"] not in done:
+                with _attempt(row, measurer.workload.device, send):
+                    send("row", measurer.measure(implementation, pass_name))
+
+
+def _run_network(network: Network, done: set[str], send: Send) -> None:
+    for pass_name in network.case.passes:
+        race = Race(network, pass_name)
+        with network.settings():
+            for name, build in network.implementations(pass_name).items():
+                row = results.new_row(network.case.name, pass_name, name)
+                if row["name"] not in done:
+                    with _attempt(row, network.device, send):
+                        race.enter(name, build)
+            for row in race.run(functools.partial(send, "attempt")):
+                send("row", row)
+
+
+def profile_case(case: Case, device: torch.device, rows: dict[str, Row], done: set[str], send: Send) -> None:
+    """Builds a whole model again, and sends each of its `rows` that has a wall time with the GPU's time added."""
+    timed = {name for name, row in rows.items() if name.startswith(f"{case.name}/") and not results.trouble(row)}
+    if not timed:
+        return
+    torch.cuda.empty_cache()
+    network = workload_of(case, device)
+    for pass_name in case.passes:
+        with network.settings():
+            for implementation, build in network.implementations(pass_name).items():
+                row = results.new_row(case.name, pass_name, implementation)
+                if row["name"] in timed - done:
+                    with _attempt(row, device, send):
+                        send("row", {**rows[row["name"]], **profiled(build())})
+
+
+@contextlib.contextmanager
+def _attempt(row: Row, device: torch.device, send: Send) -> Iterator[None]:
+    """What goes wrong inside is reported in `row`."""
+    send("attempt", row)
+    try:
+        yield
+    except Exception as error:
+        send("row", _unmeasured(row, error, device))
 
 
 def explain(error: Exception) -> str:
@@ -83,6 +134,6 @@ def _unmeasured(row: Row, error: Exception, device: torch.device) -> Row:
     """`row` with the reason why it has no time. Raises `error` if it may have left CUDA or a capture broken."""
     if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error)):
         return results.skipped(row, "it needs more memory than the device has free")
-    if device.type == "cuda" and not isinstance(error, (WrongAnswerError, ImportError)):
+    if device.type == "cuda" and isinstance(error, RuntimeError) and not isinstance(error, NotImplementedError):
         raise error
     return results.failed(row, explain(error))

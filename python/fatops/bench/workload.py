@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable, Iterator, NamedTuple, Sequence
+from typing import Any, Callable, ContextManager, Iterator, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -32,6 +32,8 @@ class Implementation(NamedTuple):
     """Takes the workload's operands."""
     method: str
     """How its GPU time is taken; see `fatops.bench.timing`."""
+    needs_default_stream: bool = False
+    """It ignores the current stream, so on any other its kernels would race with PyTorch's and escape the timer."""
 
 
 class Cost(NamedTuple):
@@ -103,13 +105,17 @@ class Workload:
 
 
 @contextlib.contextmanager
-def allowing_tf32(backend: Any, allowed: bool) -> Iterator[None]:
-    before = backend.allow_tf32
-    backend.allow_tf32 = allowed
+def assigned(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
     try:
         yield
     finally:
-        backend.allow_tf32 = before
+        setattr(owner, name, before)
+
+
+def allowing_tf32(backend: Any, allowed: bool) -> ContextManager[None]:
+    return assigned(backend, "allow_tf32", allowed)
 
 
 def size_in_bytes(*tensors: Tensor) -> int:

@@ -18,9 +18,9 @@ import fatops
 
 COMMANDS = {
     "demo": "run every operator on real data, check it, and draw what it did",
-    "doctor": "say what is here, what will run, what will fail, and how to mend it",
-    "inspect": "list the GPU images in anyone's binary, and the one that a GPU would take",
-    "bench": "time every operator here, beside plain PyTorch and any peer that is installed",
+    "doctor": "check the driver, GPUs, PyTorch and extensions, and say how to fix each problem",
+    "inspect": "list the kernel images (compiled GPU code) in any binary, and say whether it runs on a GPU",
+    "bench": "time the operators or whole models, beside PyTorch and any original or peer that is installed",
     "run": "run unedited code with the drop-ins on, child processes included",
     "enable": "turn the drop-ins on for this whole Python environment",
     "disable": "turn them off again",
@@ -47,6 +47,7 @@ def make_parser(configured: Sequence[str]) -> argparse.ArgumentParser:
         ("--cmake-dir", "cmake/fatops", "the folder for fatops_DIR, where CMake finds the C and C++ library"),
         ("--pkgconfig-dir", "pkgconfig", "the folder for PKG_CONFIG_PATH, where pkg-config finds it"),
         ("--library", f"libfatops.so.{fatops.__version__.rpartition('.')[0]}", "its file, for ctypes or dlopen"),
+        ("--torch-library", "libfatops_torch.so", "the file that registers the operators with libtorch"),
     ):
         parser.add_argument(flag, action=_PrintPath, nargs=0, const=path, help=f"print {what}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)

@@ -17,8 +17,9 @@ from fatops.cli._options import add_columns, check_output
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--quick", action="store_true", help="small cases of every operator, in a few seconds")
-    parser.add_argument("--filter", default="", metavar="REGEX", help="only the cases whose name contains a match")
+    parser.add_argument("--quick", action="store_true", help="time only small cases, which takes seconds")
+    parser.add_argument("--networks", action="store_true", help="time whole models instead of single operators")
+    parser.add_argument("--filter", default="", metavar="REGEX", help="time only the cases whose name contains a match")
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the first GPU, or else the CPU)")
     parser.add_argument(
         "--points",
@@ -84,18 +85,18 @@ def _request(arguments: argparse.Namespace) -> suite.Request:
         raise CommandError(f"--device must be cpu, cuda or cuda:N, got {arguments.device!r}")
     if importlib.util.find_spec("torch") is None:
         raise CommandError("each answer is checked against PyTorch and timed beside it: pip install torch")
-    added = [_user_cloud(text, arguments.columns) for text in arguments.points]
-    every = clouds.built_in_clouds(arguments.quick) + added
+    added = [_user_cloud(text, arguments.columns, arguments.networks) for text in arguments.points]
+    every = clouds.built_in_clouds(arguments.quick, arguments.networks) + added
     names = [cloud.name for cloud in every]
     for name in names:
         if names.count(name) > 1:
             raise CommandError(f"two point clouds would both be called {name}; rename a file")
-    return suite.Request(arguments.device, arguments.quick, arguments.filter, every)
+    return suite.Request(arguments.device, arguments.quick, arguments.filter, every, arguments.networks)
 
 
-def _user_cloud(text: str, columns: int | None) -> Cloud:
+def _user_cloud(text: str, columns: int | None, turned: bool) -> Cloud:
     try:
-        return clouds.user_cloud(text, columns)
+        return clouds.user_cloud(text, columns, turned)
     except ValueError as error:
         raise CommandError(f"--points {text}: {error}") from None
 
@@ -111,18 +112,12 @@ def _load(paths: list[Path], pattern: str) -> list[results.Run]:
     return runs
 
 
-def _print_heading(context: dict[str, Any]) -> None:
-    print("\n".join(tables.describe_machine(context)))
-    print("Times are microseconds per call; wall includes the host, and share is the floor over the time of fatops.\n")
-    print(tables.aligned(tables.HEADINGS), flush=True)
-
-
 def _show(loaded: results.Run) -> results.Run:
     lines = results.lines_of(loaded.rows)
     for line in lines:
         if results.OURS not in line.rows:
             raise CommandError(f"--load: the file has no row {line.case}/{line.pass_name}/{results.OURS}")
-    _print_heading(loaded.context)
+    print(tables.terminal_heading(loaded))
     for line in lines:
         print(tables.terminal_line(line))
     return loaded
@@ -130,24 +125,29 @@ def _show(loaded: results.Run) -> results.Run:
 
 def _measure(request: suite.Request) -> results.Run:
     start = time.monotonic()
-    measured = results.Run({}, [])
+    context: dict[str, Any] = {}
+    rows: dict[str, results.Row] = {}
     finished = total = 0
+    profiling = False
     for kind, content in suite.run_suite(request):
         if kind == "context":
-            measured.context.update(content)
-            _print_heading(content)
+            context = content
+            print(tables.terminal_heading(results.Run(context, [])), flush=True)
             continue
         _draw_progress("")
         if kind == "cases":
             total = content
         else:
             finished += 1
-            measured.rows.extend(content)
+            if not profiling and any(row["name"] in rows for row in content):
+                profiling = True
+                print("\nThe same, with the GPU's time from a profiled call:")
+            rows.update((row["name"], row) for row in content)
             for line in results.lines_of(content):
                 print(tables.terminal_line(line), flush=True)
         _draw_progress(f"[{'#' * (40 * finished // total):40}] {finished}/{total}" if finished < total else "")
-    print(f"\n{total} cases in {time.monotonic() - start:.0f} s")
-    return measured
+    print(f"\nThat took {time.monotonic() - start:.0f} s.")
+    return results.Run(context, list(rows.values()))
 
 
 def _draw_progress(text: str) -> None:

@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     except ValueError as error:
         raise CommandError(str(error)) from None
 
-    print(f"{report.device_name}: {report.image} ({report.reason}); images present: {' '.join(report.present)}")
+    print(f"{report.device_name}: {report.image} ({report.reason}); kernel images present: {' '.join(report.present)}")
     print(device.explanation)
     print(f"Photograph: {photo.description}. Points: {cloud.description}.\n")
     print(_ROW.format("operator", "device", "image", "kind", "warm time", "largest error", "result"), flush=True)

@@ -1,4 +1,4 @@
-"""`fatops doctor`: what is here, what will run, what will fail, and how to mend it."""
+"""`fatops doctor`: what is here, what will run, what will fail, and how to fix it."""
 
 from __future__ import annotations
 

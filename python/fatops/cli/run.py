@@ -15,11 +15,11 @@ _USAGE = """\
 fatops run SCRIPT [ARGUMENT ...]
        fatops run -m MODULE [ARGUMENT ...]
        fatops run PROGRAM [ARGUMENT ...]    such as torchrun, pytest or a shell script
-       fatops run --list                    the names that the drop-ins answer to
+       fatops run --list                    list the modules that the drop-ins replace
 
-Before what is to be run, and as often as needed:
+Options, which come before the script and may be repeated:
   --skip NAME          leave this name, or the names in this package, to the original
-  --alias NAME=SERVED  answer to NAME as to SERVED, whatever the original is"""
+  --alias NAME=DROPIN  replace NAME with that drop-in, whatever the original is"""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

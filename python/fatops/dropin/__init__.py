@@ -1,4 +1,4 @@
-"""Runs other projects' unedited code on fatops' operators, by answering to the names of their extensions."""
+"""Runs other projects' unedited code on fatops' operators, by replacing their extensions when they are imported."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def enable(skip: Iterable[str] = (), aliases: Mapping[str, str] | None = None) -
 
     Args:
         skip: Names of `served()`, or packages above them, to leave to their originals.
-        aliases: More names to answer to, each with the name of `served()` that it stands for. These are served whatever
+        aliases: More names to replace, each with the name of `served()` that replaces it. These are replaced whatever
             the original is, so `{"op": "op"}` replaces an edited copy of `op`.
     """
     _choose(skip, {} if aliases is None else aliases)
@@ -41,7 +41,7 @@ def enable(skip: Iterable[str] = (), aliases: Mapping[str, str] | None = None) -
 
 
 def disable() -> None:
-    """Undoes `enable`. Later imports get the originals; code that already holds a stand-in keeps it."""
+    """Undoes `enable`. Later imports get the originals; code that already holds a drop-in keeps it."""
     FINDER.uninstall()
     _set(_STARTUP_VARIABLE, "")
     _set("PYTHONPATH", os.pathsep.join(_users_python_path()))
@@ -54,7 +54,7 @@ def is_enabled() -> bool:
 
 
 def served() -> dict[str, str]:
-    """Each name that the drop-ins answer to, in an import or in `cpp_extension.load`, and the projects that use it."""
+    """Each name that the drop-ins replace, in an import or in `cpp_extension.load`, and the projects that use it."""
     users: dict[str, dict[str, None]] = {}
     for entry in (*ENTRIES, *BUILDS):
         users.setdefault(entry.name, {})[entry.users] = None
@@ -71,7 +71,7 @@ def _choose(skip: Iterable[str], aliases: Mapping[str, str]) -> None:
     if not all(isinstance(name, str) for name in names):
         raise TypeError(f"skip must be a list of names, got {skip!r}")
     if not isinstance(aliases, Mapping):
-        raise TypeError(f"aliases must be a dictionary from names to served names, got {aliases!r}")
+        raise TypeError(f"aliases must be a dictionary from names to names of drop-ins, got {aliases!r}")
     added = {SKIP_VARIABLE: names, ALIAS_VARIABLE: [f"{name}={served}" for name, served in aliases.items()]}
     texts = {key: ",".join(filter(None, [os.environ.get(key), *items])) for key, items in added.items()}
     Choices(texts[SKIP_VARIABLE], texts[ALIAS_VARIABLE]).check()

@@ -27,12 +27,12 @@ class Choices:
         hint = "`fatops run --list` shows them"
         for name, served in self.aliases.items():
             if not all(part.isidentifier() for part in name.split(".")) or served not in names:
-                raise ValueError(f"an alias must be NAME=a name that fatops serves ({hint}), got '{name}={served}'")
+                raise ValueError(f"an alias must be NAME=the name of a drop-in ({hint}), got '{name}={served}'")
         for name in self.skipped:
             parts = name.split(".")
             endings = [".".join(parts[start:]) for start in range(len(parts))]
             if not any(is_within(served, ending) for served in (*names, *self.aliases) for ending in endings):
-                raise ValueError(f"skip must hold names that fatops serves, or their packages ({hint}), got {name!r}")
+                raise ValueError(f"skip must hold names of drop-ins, or their packages ({hint}), got {name!r}")
 
     def skips(self, name: str) -> bool:
         return any(is_within(name, skipped) for skipped in self.skipped)

@@ -92,6 +92,7 @@ class Finder:
             for entry in self.choices.candidates(name, ENTRIES)
             if fits(entry, original)
             and (not entry.part_of or self._replaces(entry.part_of))
+            and (not entry.near or _is_near(entry.near, name, original))
             and not (entry.placeholder and _import_is_optional())
         )
         return self.choices.alias(name, ENTRIES) or next(fitting, None)
@@ -114,6 +115,16 @@ def _find_original(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
             if spec is not None:
                 return spec
     return None
+
+
+def _is_near(file: str, name: str, original: ModuleSpec | None) -> bool:
+    from fatops.dropin._importers import importers_file
+
+    parent = name.rpartition(".")[0]
+    searched = getattr(sys.modules.get(parent), "__path__", ()) if parent else sys.path
+    neighbours = [importers_file(), getattr(original, "origin", None)]
+    folders = [*map(os.path.dirname, filter(None, neighbours)), *(searched if original is None else ())]
+    return any(isinstance(folder, str) and os.path.isfile(os.path.join(folder, file)) for folder in folders)
 
 
 def _import_is_optional() -> bool:

@@ -1,4 +1,4 @@
-"""Tells an import that the program depends on from one that it can do without."""
+"""Finds the code behind the import in progress, and tells whether it can do without the module."""
 
 from __future__ import annotations
 
@@ -6,22 +6,38 @@ import ast
 import linecache
 import sys
 from types import FrameType
+from typing import Iterator
+
+
+def importers_file() -> str | None:
+    return next((frame.f_globals.get("__file__") for frame in _frames() if not _is_import_system(frame)), None)
 
 
 def import_is_optional() -> bool:
     """Whether the import in progress only asks if a module exists, or is written to survive its absence."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and _module_of(frame).startswith(("importlib", "_frozen_importlib", "fatops.dropin")):
+    for frame in _frames():
         if _module_of(frame) == "importlib.util":
             return True
-        frame = frame.f_back
-    if frame is None:
+        if not _is_import_system(frame):
+            break
+    else:
         return False
     try:
         tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
     except SyntaxError:  # The file has been edited since.
         return False
     return any(_survives_errors(block) and frame.f_lineno in _lines_of(block) for block in ast.walk(tree))
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _is_import_system(frame: FrameType) -> bool:
+    return _module_of(frame).startswith(("importlib", "_frozen_importlib", "fatops.dropin"))
 
 
 def _module_of(frame: FrameType) -> str:

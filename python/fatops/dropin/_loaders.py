@@ -137,7 +137,7 @@ def _record(module: ModuleType, undo: Callable[[], None]) -> None:
     vars(module)["__fatops__"] = True
     REPLACED[module.__name__] = undo
     if os.environ.get("FATOPS_LOG", "") not in ("", "0"):
-        print(f"fatops: serving {module.__name__}", file=sys.stderr)
+        print(f"fatops: replacing {module.__name__}", file=sys.stderr)
 
 
 def _forget(module: ModuleType) -> None:

@@ -30,6 +30,8 @@ class Entry:
         vendored: Also answers below any package, as `third_party.<name>`.
         marker_files: For a name that others use too: answers only if the original is a folder with these files.
             `../name` is a file beside the original.
+        near: For such a name whose original may not be built: answers only if this file is beside the original or its
+            importer, or, without an original, in a folder that the import searches.
         marker_text: Identifies an original that has too many versions to list, by something that they all contain.
         relies_on: Python files that the original calls, written like `marker_files`. They must be listed too.
         part_of: Answers only where this top-level package is replaced.
@@ -48,6 +50,7 @@ class Entry:
         relies_on: tuple[str, ...] = (),
         part_of: str = "",
         placeholder: bool = False,
+        near: str = "",
     ) -> None:
         self.name = name
         self.stand_in = stand_in
@@ -59,6 +62,7 @@ class Entry:
         self.relies_on = relies_on
         self.part_of = part_of
         self.placeholder = placeholder
+        self.near = near
 
     def matches(self, name: str) -> bool:
         return name == self.name or (self.vendored and name.endswith("." + self.name))
@@ -80,11 +84,16 @@ ENTRIES = [
     Entry("MultiScaleDeformableAttention", "deform_attn_extension", "Deformable-DETR, DINO, Mask2Former, TrackFormer"),
     Entry("groundingdino._C", "deform_attn_extension", "GroundingDINO, Grounded-SAM-2", vendored=True),
     Entry("detrex._C", "detrex_extension", "detrex", EXTEND, vendored=True),
-    Entry("mmcv._ext", "mmcv_extension", "mmcv, MMDetection, MMDetection3D, Co-DETR", EXTEND),
+    Entry("mmcv._ext", "mmcv_extension", "mmcv, MMDetection, MMDetection3D, Co-DETR, BEVFormer", EXTEND),
     Entry("mmcv.ops.multi_scale_deform_attn", "mmcv_function", "mmcv, MMDetection", AMEND),
     Entry("mmcv.ops.diff_iou_rotated", "mmcv_polygons", "MMDetection3D", AMEND),
-    Entry("detectron2._C", "detectron2_extension", "Mask2Former", EXTEND),
+    Entry("detectron2._C", "detectron2_extension", "detectron2, Mask2Former", EXTEND),
     Entry("detectron2.evaluation.fast_eval_api", "detectron2_evaluation", "Mask2Former", AMEND),
+    Entry("basicsr.ops.dcn.deform_conv_ext", "deform_conv_extension", _BASICSR, vendored=True),
+    Entry("_ext", "dcnv2_extension", "DCNv2", near="dcn_v2.py"),
+    Entry("DCNv2.dcn_v2", "centernet_layers", "CenterNet", vendored=True, relies_on=("../dcn_v2_func.py",)),
+    Entry("DCNv2.dcn_v2_func", "centernet_functions", "forks of CenterNet", vendored=True),
+    Entry("external.nms", "no_operators", "CenterNet", FALLBACK, placeholder=True, near="nms.pyx"),
     Entry("DCNv3", "dcnv3_extension", "InternImage"),
     Entry("DCNv4", "dcnv4", "DCNv4", relies_on=_DCNV4_FILES),
     Entry("DCNv4.ext", "dcnv4/ext", "forks of DCNv4"),
@@ -155,6 +164,16 @@ ENTRIES = [
             ("ingroup_inds.ingroup_inds_cuda", "no_operators"),
         )
     ),
+    # Before version 1, which takes them from mmcv.
+    *(
+        Entry(f"mmdet3d.ops.{name}", "no_operators", "BEVFormer", EXTEND)
+        for names in (
+            "ball_query.ball_query_ext furthest_point_sample.furthest_point_sample_ext gather_points.gather_points_ext",
+            "group_points.group_points_ext interpolate.interpolate_ext iou3d.iou3d_cuda knn.knn_ext voxel.voxel_layer",
+            "paconv.assign_score_withk_ext roiaware_pool3d.roiaware_pool3d_ext spconv.sparse_conv_ext",
+        )
+        for name in names.split()
+    ),
     Entry("pcdet.version", "pcdet_version", "OpenPCDet", FALLBACK),
     Entry("pointnet2", "pointnet2_package", "Mask3D", FALLBACK),
     Entry("pointnet2._ext", "pointnet2_extension", "Mask3D", EXTEND),
@@ -182,5 +201,6 @@ BUILDS = [
         "Salience-DETR, transformers 4",
         marker_text="ms_deform_attn_forward",
     ),
+    Entry("deform_conv", "deform_conv_extension", _BASICSR, marker_text="deform_conv_backward_parameters"),
 ]
 """The names given to `torch.utils.cpp_extension.load`. Here `marker_text` is a function that the extension exports."""

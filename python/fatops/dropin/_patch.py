@@ -1,4 +1,4 @@
-"""Redirects models whose deformable attention is plain PyTorch, and so imports nothing that the hook could serve."""
+"""Redirects models that use plain PyTorch or torchvision, and so import nothing that the hook could serve."""
 
 from __future__ import annotations
 
@@ -7,44 +7,58 @@ import weakref
 from typing import Any
 
 _CAPTURED = "ms_deformable_attn_core"
-_UNPATCHED = "_unpatched_attn_core"  # It stays with the layer, so that a copy of the layer can be unpatched too.
+_UNPATCHED = "_unpatched_functions"  # It stays with the layer, so that a copy of the layer can be unpatched too.
 
 _patched: weakref.WeakSet[Any] = weakref.WeakSet()
 """Weak, so that a patched model can still be freed."""
 
 
 def patch(model: Any) -> list[str]:
-    """Makes a transformers, RT-DETR, D-FINE, RF-DETR, mmcv, GroundingDINO or detrex model run fatops' attention.
+    """Makes a model run fatops' deformable attention, deformable convolution and modulated convolution.
+
+    It knows the attention of transformers, RT-DETR, D-FINE, RF-DETR, mmcv, GroundingDINO and detrex, torchvision's
+    `deform_conv2d`, and NVIDIA's StyleGAN2 and StyleGAN3 generators.
 
     Only this model's layers change, and their parameters and `state_dict` stay as they are.
 
     Returns:
         The names of the places that now call fatops.
     """
-    from fatops.dropin._attention_functions import BY_FOREIGN_NAME
     from fatops.dropin._subclasses import redirected_methods
 
-    places = []
+    places, forks = [], []
     for path, layer in _named_layers(model):
         _restore(layer)
+        if type(layer).__name__ == "SynthesisNetwork":
+            from fatops.dropin._generators import ForkError, patched_class
+
+            try:
+                layer.__class__ = patched_class(layer, _patched.add)
+            except ForkError as error:
+                forks.append(f"{path or 'model'} is left alone, because {error}")
+                continue
+            _patched.add(layer)
+            places.append(f"{path}.forward".lstrip("."))
+            continue
         layer_class: type = type(layer)
         changed = redirected_methods(layer_class)
         if changed:
             layer.__class__ = _patched_class(layer_class)
-        captured = vars(layer).get(_CAPTURED)
-        bound = captured if isinstance(captured, functools.partial) else None
-        ours = BY_FOREIGN_NAME.get(getattr(bound.func if bound else captured, "__name__", ""))
-        if ours is not None:
-            vars(layer)[_UNPATCHED] = captured
-            vars(layer)[_CAPTURED] = functools.partial(ours, *bound.args, **bound.keywords) if bound else ours
-            changed.append(_CAPTURED)
+        ours = _redirected_attributes(layer)
+        if ours:
+            vars(layer)[_UNPATCHED] = {name: vars(layer)[name] for name in ours}
+            vars(layer).update(ours)
+            changed += ours
         if changed:
             _patched.add(layer)
         places += [f"{path}.{name}".lstrip(".") for name in changed]
+    if forks and not places:
+        raise ValueError(f"model must have a StyleGAN synthesis network like NVIDIA's, but {'; '.join(forks)}")
     if not places:
         raise ValueError(
-            f"model must have a deformable attention layer that fatops can patch, got a {type(model).__name__} with "
-            "none. A model that imports a compiled extension needs `fatops run` or fatops.dropin.enable() instead"
+            "model must have a deformable attention layer or convolution, or a StyleGAN synthesis network, that "
+            f"fatops can patch, got a {type(model).__name__} with none. A model that imports a compiled extension "
+            "needs `fatops run` or fatops.dropin.enable() instead"
         )
     return places
 
@@ -63,11 +77,26 @@ def _named_layers(model: Any) -> list[tuple[str, Any]]:
     return list(model.named_modules())
 
 
+def _redirected_attributes(layer: Any) -> dict[str, Any]:
+    """For the functions that a layer holds, bare or in a `functools.partial`."""
+    from fatops.dropin._attention_functions import BY_FOREIGN_NAME
+    from fatops.dropin._torchvision import for_torchvision
+
+    found = {}
+    for name, value in vars(layer).items():
+        bound = value if isinstance(value, functools.partial) else None
+        theirs = bound.func if bound else value
+        attention = BY_FOREIGN_NAME.get(getattr(theirs, "__name__", "")) if name == _CAPTURED else None
+        ours = attention or for_torchvision(theirs)
+        if ours is not theirs:
+            found[name] = functools.partial(ours, *bound.args, **bound.keywords) if bound else ours
+    return found
+
+
 def _restore(layer: Any) -> None:
     if "_unpatched_class" in vars(type(layer)):
         layer.__class__ = layer._unpatched_class
-    if _UNPATCHED in vars(layer):
-        vars(layer)[_CAPTURED] = vars(layer).pop(_UNPATCHED)
+    vars(layer).update(vars(layer).pop(_UNPATCHED, {}))
     _patched.discard(layer)
 
 

@@ -20,7 +20,8 @@ def clamped_corners(y: Tensor, x: Tensor, height: int, width: int) -> tuple[Tens
 
 
 def _neighbours(position: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    position = position.clamp(0, size - 1)
+    clamped = position.detach().clamp(0, size - 1)
+    position = torch.where(clamped == position, position, clamped)  # In PyTorch 2.16, `clamp` has no slope at a bound.
     low = position.detach().nan_to_num().long()  # A position that is NaN still gives NaN, through its shares.
     fraction = position - low
     return torch.stack([low, low + 1], -1).clamp(max=size - 1), torch.stack([1 - fraction, fraction], -1)

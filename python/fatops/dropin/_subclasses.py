@@ -1,4 +1,4 @@
-"""Subclasses of a layer whose methods call fatops' attention, while the layer's class and module stay as they are."""
+"""Subclasses of a layer whose methods call fatops, while the layer's class and module stay as they are."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from fatops.dropin._attention_functions import BY_FOREIGN_NAME, layer_forward
+from fatops.dropin._torchvision import for_torchvision
 
 
 def redirected_methods(layer_class: type) -> list[str]:
@@ -17,11 +18,11 @@ def redirected_methods(layer_class: type) -> list[str]:
 def redirected_class(original: type, extras: dict[str, Any]) -> type:
     """Each changed method goes just before its own class in the resolution order, where `super()` still finds it."""
     changed = [base for base in original.__mro__ if _own_redirected_methods(base)]
-    bases = [_subclass(base, (base,), _own_redirected_methods(base)) for base in changed]
-    return _subclass(original, tuple(bases if changed[0] is original else [original, *bases]), extras)
+    bases = [subclass(base, (base,), _own_redirected_methods(base)) for base in changed]
+    return subclass(original, tuple(bases if changed[0] is original else [original, *bases]), extras)
 
 
-def _subclass(original: type, bases: tuple[type, ...], members: dict[str, Any]) -> type:
+def subclass(original: type, bases: tuple[type, ...], members: dict[str, Any]) -> type:
     names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
     return type(original.__name__, bases, {**members, **names})
 
@@ -48,7 +49,7 @@ def _is_transformers_core(layer_class: type) -> bool:
 def _redirect(function: Any, callers: tuple[Any, ...]) -> Any:
     """A copy of `function` that reaches fatops, directly, through a decorator or through its module's helpers.
 
-    Anything that does not reach an attention function is returned as it is.
+    Anything that does not reach a function that fatops replaces is returned as it is.
     """
     if isinstance(function, staticmethod):
         inner = _redirect(function.__func__, callers)
@@ -57,13 +58,16 @@ def _redirect(function: Any, callers: tuple[Any, ...]) -> Any:
         return function
     callers, scope = (*callers, function), function.__globals__
     changes = {}
-    for name in _names_in(function.__code__) & scope.keys():
+    names = names_in(function.__code__)
+    for name in names & scope.keys():
         is_helper = isinstance(scope[name], FunctionType) and scope[name].__globals__ is scope
-        ours = BY_FOREIGN_NAME.get(name) or (_redirect(scope[name], callers) if is_helper else scope[name])
+        ours = BY_FOREIGN_NAME.get(name) or for_torchvision(scope[name], names)
+        if is_helper and ours is scope[name]:
+            ours = _redirect(ours, callers)
         if ours is not scope[name]:
             changes[name] = ours
     cells = function.__closure__ or ()
-    closure = tuple(_redirect_cell(cell, callers) for cell in cells)
+    closure = tuple(_redirect_cell(cell, names, callers) for cell in cells)
     if not changes and all(new is old for new, old in zip(closure, cells)):
         return function
     if changes:
@@ -74,15 +78,15 @@ def _redirect(function: Any, callers: tuple[Any, ...]) -> Any:
     return functools.wraps(function)(copy)
 
 
-def _redirect_cell(cell: Any, callers: tuple[Any, ...]) -> Any:
+def _redirect_cell(cell: Any, names: set[str], callers: tuple[Any, ...]) -> Any:
     try:
         content = cell.cell_contents
     except ValueError:  # The variable was never assigned.
         return cell
-    ours = _redirect(content, callers)
+    ours = _redirect(for_torchvision(content, names), callers)
     return cell if ours is content else (lambda: ours).__closure__[0]  # type: ignore[index]
 
 
-def _names_in(code: CodeType) -> set[str]:
-    inner = [_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+def names_in(code: CodeType) -> set[str]:
+    inner = [names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
     return set(code.co_names).union(*inner)

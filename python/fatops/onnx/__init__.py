@@ -17,8 +17,11 @@ _LIBRARY = Path(__file__).resolve().parents[1] / "libfatops_onnxruntime.so"
 def export(model: Any, args: Any, f: str | os.PathLike, **options: Any) -> None:
     """Writes the file `f`, with each operator as one node of `ai.fatops` whose body is a function of standard nodes.
 
+    A `fatops.sparse.Network` becomes one node with no body, which only fatops' library runs.
+
     Args:
-        model, args, options: As for `torch.onnx.export`. The weights go into `f` itself, which holds at most 2 GB.
+        model, args, options: As for `torch.onnx.export`; `model` may also be such a network. The weights go into `f`
+            itself, which holds at most 2 GB.
     """
     from fatops.onnx._export import with_our_nodes
 

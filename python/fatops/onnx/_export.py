@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import tempfile
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -17,40 +19,75 @@ from fatops._backends.schema import dtype_of
 from fatops._backends.tensors import TORCH
 from fatops._files import check_writable, write_whole
 from fatops._ops import deform_attn
-from fatops.onnx._custom_nodes import CustomNode
-from fatops.onnx._format import DOMAIN, PLACEHOLDER, Call, Example, complete
+from fatops.onnx._custom_nodes import CustomNode, with_translations
+from fatops.onnx._format import DOMAIN, NETWORK, PLACEHOLDER, Call, Example, complete
+from fatops.reference.attention_with_torch import fused_samples, plain_samples
+from fatops.sparse import Network
 
 _TENSORRT_ATTENTION = "trt.plugins::MultiscaleDeformableAttnPlugin_TRT"
-_SAMPLES: dict[str, Any] = {"deform_attn": deform_attn.plain_samples, "deform_attn_fused": deform_attn.fused_samples}
+_SAMPLES: dict[str, Any] = {"deform_attn": plain_samples, "deform_attn_fused": fused_samples}
 _ANY_SIZE = 8
 
 
 def with_our_nodes(model: Any, args: Any, path: Path, options: dict[str, Any]) -> None:
     import onnx
 
-    calls: list[Call] = []
+    calls: list[Call | bytes] = []
     check_writable(path)
     with tempfile.TemporaryDirectory() as folder:
         draft = os.path.join(folder, "model.onnx")
-        _export_with(functools.partial(_write_placeholder, calls), model, args, draft, options)
+        with _setting(onnx_export.WRITER, functools.partial(_write_placeholder, calls)), _setting(
+            onnx_export.NETWORK_WRITER, functools.partial(_write_network, calls)
+        ):
+            module = _Recorded(model).eval() if isinstance(model, Network) else model
+            torch.onnx.export(module, args, draft, **with_translations(options))
         graph = onnx.load(draft)
     complete(graph, calls)
     write_whole({path: graph.SerializeToString()})
 
 
 def with_tensorrt_attention(model: Any, args: Any, f: Any, plugin_version: str, options: dict[str, Any]) -> Any:
-    return _export_with(functools.partial(_write_tensorrt_attention, plugin_version), model, args, f, options)
-
-
-def _export_with(writer: Callable[..., Any], model: Any, args: Any, f: Any, options: dict[str, Any]) -> Any:
-    token = onnx_export.WRITER.set(writer)
-    try:
+    with _setting(onnx_export.WRITER, functools.partial(_write_tensorrt_attention, plugin_version)):
         return torch.onnx.export(model, args, f, **options)
+
+
+@contextlib.contextmanager
+def _setting(variable: ContextVar[Any], writer: Callable[..., Any]) -> Iterator[None]:
+    token = variable.set(writer)
+    try:
+        yield
     finally:
-        onnx_export.WRITER.reset(token)
+        variable.reset(token)
 
 
-def _write_placeholder(calls: list[Call], op: Definition, arguments: tuple[Any, ...]) -> Any:
+class _Recorded(torch.nn.Module):
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, features: Tensor, coordinates: Tensor) -> Any:
+        return self.network(features, coordinates)
+
+
+def _write_network(calls: list[Call | bytes], contents: bytes, run: Callable[..., Any], *inputs: Tensor) -> Any:
+    """The features and coordinates of each output. One that lies on no map has coordinates of no rows."""
+
+    def compute(features: Tensor, coordinates: Tensor) -> list[Tensor]:
+        no_rows = coordinates.new_empty(0, coordinates.shape[1], dtype=torch.int32)
+        return [no_rows if part is None else part for output in run(features, coordinates) for part in output]
+
+    # An empty cloud shows the results' forms: only a dense one has any rows then.
+    examples = [_example(tensor) for tensor in inputs]
+    with tracing.suspended():
+        forms = compute(*(torch.empty(0, *shape[1:], dtype=dtype) for shape, dtype in examples))
+        shapes = [[form.shape[0] or None, *form.shape[1:]] for form in forms]
+    calls.append(contents)
+    dtypes = [form.dtype for form in forms]
+    results = CustomNode(f"{DOMAIN}::{NETWORK}", {PLACEHOLDER: len(calls) - 1}, shapes, dtypes, compute).record(*inputs)
+    return list(zip(results[::2], results[1::2]))
+
+
+def _write_placeholder(calls: list[Call | bytes], op: Definition, arguments: tuple[Any, ...]) -> Any:
     assert op.shapes is not None
     inputs, attributes = arguments[: len(op.inputs)], arguments[len(op.inputs) :]
     call = Call(op, tuple(None if tensor is None else _example(tensor) for tensor in inputs), attributes)

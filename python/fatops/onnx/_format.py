@@ -12,6 +12,7 @@ from fatops._backends.description import Attribute, Definition
 
 DOMAIN = "ai.fatops"
 VERSION = 1
+NETWORK = "SparseNetwork"
 PLACEHOLDER = "call"
 """The one attribute of a node as the exporter writes it: its place in the list of calls."""
 
@@ -33,8 +34,11 @@ class Call(NamedTuple):
     attributes: tuple[Any, ...]
 
 
-def complete(model: Any, calls: Sequence[Call]) -> None:
-    """Turns the placeholders of a ModelProto into the format's nodes, and adds their bodies."""
+def complete(model: Any, calls: Sequence[Call | bytes]) -> None:
+    """Turns the placeholders of a ModelProto into the format's nodes, and adds their bodies.
+
+    A call of a recorded network is the bytes of its file.
+    """
     opset = next(entry.version for entry in model.opset_import if entry.domain == "")
     if opset < _LEAST_OPSET:
         raise ValueError(f"opset_version must be at least {_LEAST_OPSET}, got {opset}")
@@ -43,6 +47,9 @@ def complete(model: Any, calls: Sequence[Call]) -> None:
     for node in [node for owner in (model.graph, *model.functions) for node in _our_nodes(owner)]:
         number = next(attribute.i for attribute in node.attribute if attribute.name == PLACEHOLDER)
         call = calls[number]
+        if isinstance(call, bytes):
+            _describe_network(node, call)
+            continue
         if number not in bodies:
             bodies[number] = _function(call, opset)
         overloads = functions.setdefault(call.op.name, [])
@@ -78,6 +85,14 @@ def _describe(node: Any, call: Call) -> None:
     for attribute, value in zip(call.op.attributes, call.attributes):
         if value is not None:
             node.attribute.append(helper.make_attribute(attribute.name, _stored(attribute, value)))
+
+
+def _describe_network(node: Any, contents: bytes) -> None:
+    from onnx import TensorProto, helper
+
+    del node.attribute[:]
+    file = helper.make_tensor("network", TensorProto.UINT8, [len(contents)], contents, raw=True)
+    node.attribute.append(helper.make_attribute("network", file))
 
 
 def _stored(attribute: Attribute, value: Any) -> Any:

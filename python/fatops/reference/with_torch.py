@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Callable, Sequence
+from typing import Any, Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -43,6 +43,18 @@ def ms_deform_attn(
     )
     output = (samples * weights.transpose(1, 2).flatten(0, 1)[:, None]).sum(-1)
     return output.view(batch, heads * channels, queries).transpose(1, 2).contiguous()
+
+
+def dcnv3(image: Tensor, offset: Tensor, mask: Tensor, groups: int, offset_scale: float = 1.0) -> Tensor:
+    """With a 3 x 3 window, stride 1 and padding 1: attention with one level, and a point for each tap."""
+    batch, height, width, channels = image.shape
+    rows, columns, taps = (torch.arange(size, device=image.device).to(image.dtype) for size in (height, width, 3))
+    centres = torch.cartesian_prod(rows, columns).flip(1)[:, None, None, None] + 0.5
+    samples = (batch, height * width, groups, 1, 9)
+    positions = centres + offset_scale * (torch.cartesian_prod(taps, taps) - 1 + offset.reshape(*samples, 2))
+    locations = torch.stack([positions[..., 0] / width, positions[..., 1] / height], -1)
+    value = image.reshape(*samples[:3], channels // groups)
+    return ms_deform_attn(value, [(height, width)], locations, mask.reshape(samples)).view(image.shape)
 
 
 def locations_and_weights(
@@ -143,6 +155,44 @@ def filtered_lrelu(
     x = upfirdn2d(bias_act(x, b), fu, (up, up), (1, 1), sides, flip_filter, up**2)
     return upfirdn2d(
         bias_act(x, None, 1, "lrelu", slope, gain, clamp), fd, (1, 1), (down, down), flip_filter=flip_filter
+    )
+
+
+def modulated_conv2d(
+    x: Tensor,
+    weight: Tensor,
+    styles: Tensor,
+    noise: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    up: int = 1,
+    padding: int | Sequence[int] = 0,
+    resample_filter: Tensor | None = None,
+    demodulate: bool = True,
+    flip_weight: bool = True,
+    input_gain: Tensor | None = None,
+    **activation: Any,
+) -> Tensor:
+    """Each image has weights of its own, and is one group of a convolution. `padding` is as for `filtered_lrelu`."""
+    weights = weight * styles[:, None, :, None, None]
+    if demodulate:
+        weights = weights * (weights.square().sum((2, 3, 4), keepdim=True) + 1e-8).rsqrt()
+    if input_gain is not None:
+        weights = weights * input_gain
+    sides = [padding] if isinstance(padding, int) else padding
+    sides = [side for side in sides for _ in range(4 // len(sides))]
+    if up > 1:
+        height, width = (1, 1) if resample_filter is None else (resample_filter.shape[0], resample_filter.shape[-1])
+        centring = [(width + up - 1) // 2, (width - up) // 2, (height + up - 1) // 2, (height - up) // 2]
+        sides = [side + more for side, more in zip(sides, centring)]
+        x = upfirdn2d(x, resample_filter, (up, up), (1, 1), sides, gain=up**2)
+    elif any(sides):
+        x = functional.pad(x, sides)
+    weights = (weights if flip_weight else weights.flip(3, 4)).flatten(0, 1).to(x.dtype)
+    y = functional.conv2d(x.flatten(0, 1)[None], weights, groups=len(x))
+    y = y.view(len(x), -1, *y.shape[2:])
+    return bias_act(
+        y if noise is None else y + noise.to(y.dtype), None if bias is None else bias.to(y.dtype), **activation
     )
 
 

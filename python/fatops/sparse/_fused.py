@@ -14,12 +14,11 @@ from torch import Tensor, is_grad_enabled, nn
 
 from fatops import _native
 from fatops._backends.tensors import TORCH, direct_apply
-from fatops._backends.tracing import is_compiling, route
+from fatops._backends.tracing import CAN_HIDE_TABLES, is_compiling, keeps_graph, route
 from fatops._cached.with_torch import CachedTensors
 from fatops._coordinates import ConvolutionOperands, KernelMap
 from fatops._ops import sparse_conv
 from fatops._ops.normalize_rows import AFTER_CONVOLUTION, BACKWARD, THROUGH_CONVOLUTION
-from fatops._ops.sparse_conv_eager import CAN_HIDE_TABLES, keeps_graph
 from fatops.sparse._batch_norm import NormCall, has_kernels, is_plain_backward
 from fatops.sparse._inner import GLOBAL_HOOKS, LINEAR, Activation, activation_of, plain_state
 from fatops.sparse._layers import BatchNorm, Pointwise
@@ -198,7 +197,8 @@ def _gradients(
         attributes = (call.eps, *activation, call.frozen)
         if operands is not None and (output is None or output.numel() < _MIN_ELEMENTS_TO_FREE_EARLY):
             tables, flags = operands[1], (is_kept, for_weight, for_bias, for_residual, for_features, for_kernel)
-            inputs += (features, kernel, *tables[:6], *attributes, tables[6], flags)
+            addend, of_shortcut = (None, of_shortcut) if saved else (of_shortcut, None)
+            inputs += (features, kernel, addend, *tables[1:6], *attributes, tables[6], flags)
             _, of_weight, of_bias, of_residual, grad, of_kernel = _native.run(TORCH, THROUGH_CONVOLUTION.index, inputs)
         else:
             inputs += (*attributes, (True, for_weight, for_bias, for_residual))

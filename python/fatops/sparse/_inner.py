@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, Callable, Tuple
 
 from torch import nn
@@ -15,9 +16,7 @@ RELU: Activation = ("relu", 0.0)
 
 _HAS_BACKWARD_PRE_HOOKS = hasattr(nn.Module, "register_full_backward_pre_hook")
 _RELU_FORWARD = nn.ReLU.forward
-GLOBAL_HOOKS = [
-    hooks for name, hooks in vars(modules).items() if name.startswith("_global_") and name.endswith("hooks")
-]
+GLOBAL_HOOKS = [hooks for name, hooks in vars(modules).items() if re.fullmatch(r"_global_\w+ward(_pre)?_hooks", name)]
 
 
 def plain_state(module: Any, forward: Callable[..., Any]) -> dict[str, Any] | None:

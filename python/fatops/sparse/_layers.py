@@ -193,6 +193,8 @@ def activate(x: Self, activation: Activation, in_place: bool) -> Self:
 
 
 class Linear(nn.Module):
+    """`torch.nn.Linear` on the features of each row."""
+
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         super().__init__()
         self.linear = nn.Linear(in_features, out_features, bias)

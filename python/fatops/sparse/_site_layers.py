@@ -10,7 +10,6 @@ from torch import Tensor
 from fatops._backends.pytorch import TORCH
 from fatops._backends.tracing import are_plain
 from fatops._ops.sparse_conv import convolve_checked
-from fatops._ops.sparse_conv_eager import convolve_eagerly
 from fatops.sparse._batch_norm import NormCall
 from fatops.sparse._checks import expect_tensor
 from fatops.sparse._dense import dense_index, expect_addressable
@@ -43,8 +42,7 @@ def convolve_sites(features: Tensor, weight: Tensor, bias: Tensor | None, route:
     if getattr(features, "shape", None) != (route.input_rows, weight.shape[1]):
         expect_shape(features, route.input_rows, weight.shape[1])
     if route.reads is None and route.writes is None:
-        output = convolve_eagerly(features, weight, bias, route.pairs)
-        return convolve_checked(TORCH, features, weight, bias, route.pairs) if output is None else output
+        return convolve_checked(TORCH, features, weight, bias, route.pairs)
     features, centre = TORCH.autocast(features), route.centre
     cells = features if route.reads is None else route.reads.scatter(features)
     around = weight if centre is None else torch.cat([weight[:centre], weight[centre + 1 :]])

@@ -11,7 +11,6 @@ from fatops._arguments import expect_rank
 from fatops._backends.pytorch import TORCH
 from fatops._backends.tracing import is_compiling, route
 from fatops._ops.sparse_conv import DENSE, convolve_checked
-from fatops._ops.sparse_conv_eager import convolve_eagerly
 from fatops.sparse._checks import expect_floating, expect_parameter, expect_tensor, per_channel
 from fatops.sparse._dense import dense_rows
 from fatops.sparse._links import RowLinks
@@ -112,8 +111,7 @@ def convolve(
         expect_channels(x, shape[1])
     if bias is not None:
         bias = per_channel("bias", bias, shape[2], features).reshape(-1)
-    output = convolve_eagerly(features, weight, bias, pairs)
-    return x._sealed(convolve_checked(TORCH, features, weight, bias, pairs) if output is None else output, key)
+    return x._sealed(convolve_checked(TORCH, features, weight, bias, pairs), key)
 
 
 def _multiply_rows(x: Self, weight: torch.Tensor, bias: torch.Tensor | None, window: Window) -> Self:

@@ -7,6 +7,7 @@ import torch
 from samples import with_gradients
 
 import fatops
+from fatops._ops import modulation
 
 pytestmark = [pytest.mark.stress, pytest.mark.parametrize("device", ["cuda"], indirect=True)]
 
@@ -25,9 +26,20 @@ DENSE = {
         lambda x: fatops.filtered_lrelu(x, *[lowpass(12, x.device)] * 2, up=2, down=2, padding=11),
         [(9, 130, 126)],
     ),
+    "modulated_activation": (
+        lambda x, scale: modulation.activate(x, scale, activation=modulation.Activation("lrelu"))[0],
+        [(40, 129, 127), (40,)],
+    ),
+    "modulated_blur": (lambda x: Unrecorded.apply(x, blurred), [(40, 129, 127)]),
+    "filtered_lrelu_scaled": (lambda x: Unrecorded.apply(x, filtered_between_scales), [(24, 66, 62)]),
     "deform_attn": (
         lambda value, *samples: fatops.ms_deform_attn(value, [(33, 31), (17, 15)], None, *samples),
         [(1278, 8, 32), (50, 8, 2, 4, 2), (50, 8, 2, 4)],
+    ),
+    "dcnv4": (functools.partial(fatops.dcnv4, groups=5), [(33, 31, 160), (33, 31, 136)]),
+    "deform_conv": (
+        lambda x, offset: fatops.deform_conv2d(x, offset, x.new_full((24, 40, 3, 3), 1 / 360), padding=1),
+        [(40, 33, 31), (18, 33, 31)],
     ),
     "flow_projection": (lambda flow: fatops.flow_projection(flow, None, True), [(2, 129, 127)]),
     "filter_interpolation": (fatops.filter_interpolation, [(67, 65, 63), (2, 65, 63), (16, 65, 63)]),
@@ -39,6 +51,28 @@ each_dense_operator = pytest.mark.parametrize("name", DENSE)
 @functools.lru_cache(None)
 def lowpass(taps, device):
     return fatops.setup_filter(torch.hann_window(taps + 2, periodic=False)[1:-1], device)
+
+
+class Unrecorded(torch.autograd.Function):
+    """For kernels that run only where no gradient is wanted. They keep the shape, so they stand for their gradient."""
+
+    @staticmethod
+    def forward(ctx, x, function):
+        ctx.function = function
+        return function(x).contiguous()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ctx.function(grad).contiguous(), None
+
+
+def blurred(x):
+    return modulation.activate(x, None, blur=modulation.Blur(lowpass(4, x.device), (2, 1, 2, 1), 1))[0]
+
+
+def filtered_between_scales(x):
+    scale, f = x.new_ones(len(x), 19), lowpass(12, x.device)
+    return modulation.filter_scaled(x, scale, scale, f, f, scale[0], 2, 2, (11, 10, 11, 10))
 
 
 def periodic_operands(name, elements, device):
@@ -75,7 +109,7 @@ def test_every_batch_item_is_right_beyond_2_to_the_31_elements(device, name):
     for got, expected in zip(*(with_gradients(DENSE[name][0], operands) for operands in (many, few))):
         # Sums in another order may round the other way, and the gradients start from the rounded result.
         allowed = 4 * torch.finfo(expected.dtype).eps * expected.abs().max()
-        for part in got.view(-1, *expected.shape).chunk(64):
+        for part in got.reshape(-1, *expected.shape).chunk(64):
             assert (part - expected).abs().max() <= allowed
 
 

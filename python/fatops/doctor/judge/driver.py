@@ -86,7 +86,7 @@ def _for_old_cards(machine: Machine, newer_than: Version) -> str:
     dropped = [last for last in reversed(LAST_DRIVERS) if (11, 0) <= last.cuda < newer_than]
     return steps(
         *(
-            f"Or, if the card is {last.cards}, driver {last.series} is the last for it. "
+            f"Or, if the GPU is {last.cards}, driver {last.series} is the last for it. "
             + _install(machine, f"driver {last.series}", last.series)
             for last in dropped
         )
@@ -103,7 +103,7 @@ def _missing(machine: Machine) -> Problem:
     if machine.has_card:
         return Problem("no-driver", "This machine has an NVIDIA GPU but no driver, so fatops runs on the CPU.", fix)
     what = "There is no NVIDIA driver, so fatops runs on the CPU."
-    return Problem("no-driver", what, f"If there is no NVIDIA GPU either, nothing needs mending.\n{fix}")
+    return Problem("no-driver", what, f"If there is no NVIDIA GPU either, nothing needs fixing.\n{fix}")
 
 
 def _wake_gpus(machine: Machine, driver: Driver) -> str:

@@ -64,7 +64,6 @@ def _rebuild(machine: Machine) -> str:
         "Rebuild it, in a checkout of fatops:",
         f'FATOPS_CUDA_ARCHS="{archs}" python -m pip install --force-reinstall --no-deps .',
     )
-    wheel = (
-        "" if machine.is_jetson else "The release wheel has code for every GPU from sm_50 on, and needs no compiler."
-    )
+    has_every_gpu = machine.processor == "x86_64"  # The aarch64 wheel has five, and needs CUDA 13.
+    wheel = "The release wheel has code for every GPU from sm_50 on, and needs no compiler." if has_every_gpu else ""
     return steps(wheel, get_toolkit(machine, capabilities, None, _OLDEST_TOOLKIT), build)

@@ -11,7 +11,7 @@ from fatops.doctor.judge.problem import Problem, cannot_run, steps
 from fatops.doctor.judge.pytorch_builds import install_pytorch
 from fatops.doctor.machine import Machine
 
-_BEYOND_US = "fatops cannot mend PyTorch's own kernels."
+_BEYOND_US = "fatops cannot fix PyTorch's own kernels."
 
 
 def problems(machine: Machine) -> Iterator[Problem]:

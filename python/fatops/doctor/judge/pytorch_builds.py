@@ -125,7 +125,7 @@ def no_build(machine: Machine) -> str:
         each for each in machine.capabilities if not any(has_image_for(build.images, each) for build in _table())
     ]
     if not unserved:
-        return "No official build serves all of these GPUs at once: give each its own environment."
+        return "No official build supports all of these GPUs at once: give each its own environment."
     if unserved[0] < OLDEST_CAPABILITY:
         sentence = f"No official build of PyTorch 1.12 or later runs on sm_{unserved[0]}."
         return (

@@ -6,9 +6,9 @@ from typing import Any, Sequence
 
 from torch import Tensor
 
-from fatops import ms_deform_attn
-from fatops._for_dropins import as_int, expect_floats, widened
-from fatops.dropin._dcn import Window
+from fatops import dcnv3, dcnv4, ms_deform_attn
+from fatops._for_dropins import as_int, checked_arguments, expect_floats, widened
+from fatops.dropin._dcn import window_of
 
 
 def packed_columns(groups: int, taps: int) -> int:
@@ -19,12 +19,13 @@ def packed_columns(groups: int, taps: int) -> int:
 def convolve(
     input: Tensor, offset_mask: Tensor, settings: Sequence[Any], remove_center: Any, softmax: bool = False
 ) -> Tensor:
-    window = Window(input, settings, remove_center)
-    groups, taps = window.groups, window.taps
-    window.expect_per_pixel("offset_mask", offset_mask, packed_columns(groups, taps))
-    packed = offset_mask[..., : 3 * groups * taps].view(*offset_mask.shape[:3], groups, 3 * taps)
-    offset, mask = packed.split([2 * taps, taps], 4)
-    return window.output(offset, widened(mask).softmax(4) if softmax else mask)
+    window = window_of(input, settings, remove_center)
+    if not softmax:
+        return dcnv4(input, offset_mask, *window)
+    (height, width), *_, groups, _, removes_center = checked_arguments("dcnv4", input, offset_mask, *window)[2:]
+    taps = height * width - removes_center
+    offset, logits = offset_mask[..., : 3 * groups * taps].unflatten(3, (groups, 3 * taps)).split([2 * taps, taps], 4)
+    return dcnv3(input, offset.flatten(3), widened(logits).softmax(4).flatten(3), *window)
 
 
 def attend(value: Tensor, shapes: Any, starts: Any, loc_attn: Tensor, points: int) -> Tensor:

@@ -1,8 +1,13 @@
-"""Lets projects import `detectron2._C` where it was not built. An original that loads keeps all of its functions."""
+"""fatops in place of the deformable convolutions of `detectron2._C`. An original that loads keeps the rest."""
 
 from __future__ import annotations
 
-__all__: list[str] = []
+from fatops.dropin.stand_ins import deform_conv_extension
+from fatops.dropin.stand_ins.deform_conv_extension import *  # noqa: F403
+
+__all__ = [name.replace("parameters", "filter") for name in deform_conv_extension.__all__]
+
+deform_conv_backward_filter = deform_conv_extension.deform_conv_backward_parameters
 
 
 def get_compiler_version() -> str:

@@ -1,4 +1,4 @@
-"""fatops in place of the deformable attention and the detection operators of `mmcv._ext`.
+"""fatops in place of the deformable attention and convolutions, and the detection operators, of `mmcv._ext`.
 
 An original that loads keeps the names outside `__all__`: those that are plain PyTorch here, and before mmcv 2, when
 their arguments had other meanings, the 3-D ones too.
@@ -12,19 +12,23 @@ from typing import Any
 from torch import Tensor
 
 from fatops._for_dropins import expect_tensor
-from fatops.dropin.stand_ins import deform_attn_extension, mmcv_geometry
+from fatops.dropin.stand_ins import deform_attn_extension, deform_conv_extension, mmcv_geometry
 from fatops.dropin.stand_ins.deform_attn_extension import ms_deform_attn_forward
+from fatops.dropin.stand_ins.deform_conv_extension import *  # noqa: F403
 from fatops.dropin.stand_ins.mmcv_correlation import correlation_backward, correlation_forward  # noqa: F401
 from fatops.dropin.stand_ins.mmcv_focal_loss import (  # noqa: F401
     sigmoid_focal_loss_backward,
     sigmoid_focal_loss_forward,
+    softmax_focal_loss_backward,
+    softmax_focal_loss_forward,
 )
 from fatops.dropin.stand_ins.mmcv_geometry import *  # noqa: F403
 from fatops.dropin.stand_ins.mmcv_polygons import diff_iou_rotated_sort_vertices_forward  # noqa: F401
 from fatops.dropin.stand_ins.mmcv_roi_align import roi_align_backward, roi_align_forward  # noqa: F401
-from fatops.dropin.stand_ins.mmcv_upright_boxes import bbox_overlaps, softnms  # noqa: F401
+from fatops.dropin.stand_ins.mmcv_upright_boxes import bbox_overlaps, nms_match, softnms  # noqa: F401
 
 __all__ = ["ms_deform_attn_backward", "ms_deform_attn_forward", "nms"]  # noqa: F405
+__all__ += deform_conv_extension.__all__
 if getattr(sys.modules.get("mmcv"), "__version__", "").startswith("2."):
     __all__ += mmcv_geometry.__all__
 

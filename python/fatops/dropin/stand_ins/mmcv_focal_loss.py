@@ -1,4 +1,4 @@
-"""The sigmoid focal loss of `mmcv._ext`, for logits [N, C]. A target of C, or below 0, is the background."""
+"""The focal losses of `mmcv._ext`, for [N, C]. For the sigmoid one, a target of C or below 0 is the background."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from fatops._for_dropins import as_index, expect_floats, expect_tensor
+from fatops._for_dropins import as_index, expect_floats, expect_tensor, widened
 from fatops.dropin._buffers import expect_shape, fill
 
 
@@ -45,3 +45,40 @@ def sigmoid_focal_loss_backward(
     miss = torch.sigmoid(-right)
     slopes = factors * miss**gamma * (gamma * torch.sigmoid(right) * logsigmoid(right) - miss)
     fill("grad_input", grad_input, torch.where(is_target, slopes, -slopes))
+
+
+def _softmax_terms(scores: Tensor, target: Tensor, weight: Tensor, alpha: float) -> tuple[Tensor, ...]:
+    """Where the target is, and each row's probability of it, the logarithm of that, and its factor."""
+    expect_floats("input", scores, 2, "[N, C]")
+    expect_shape("target", as_index("target", target), scores.shape[:1])
+    expect_tensor("weight", weight)
+    classes = scores.shape[1]
+    if not target.is_cuda and (target >= classes).any():
+        raise ValueError(f"target must be below {classes}, got {int(target.max())}")
+    is_target = target[:, None] == torch.arange(classes, device=scores.device)
+    right = widened(scores.detach()).masked_fill(~is_target, 0).sum(1)
+    factors = torch.full_like(right, alpha).masked_fill_(target < 0, 0).masked_fill_(target >= classes, float("nan"))
+    if weight.numel():
+        expect_shape("weight", weight, [classes])
+        factors *= weight.detach()[target.long().clamp(0, classes - 1)]
+    # The caller's softmax may have rounded a probability to 0.
+    return is_target, right, right.clamp(min=torch.finfo(torch.float32).tiny).log(), factors
+
+
+def softmax_focal_loss_forward(
+    input: Tensor, target: Tensor, weight: Tensor, output: Tensor, gamma: float, alpha: float
+) -> None:
+    """`input` holds probabilities, and `output` is [N]. A row whose target is below 0 costs nothing."""
+    _, right, logarithm, factors = _softmax_terms(input, target, weight, alpha)
+    fill("output", output, -factors * (1 - right) ** gamma * logarithm)
+
+
+def softmax_focal_loss_backward(
+    input: Tensor, target: Tensor, weight: Tensor, buff: Tensor, grad_input: Tensor, gamma: float, alpha: float
+) -> None:
+    """Writes the derivatives for the logits behind `input`. `buff` is the original's scratch memory."""
+    is_target, right, logarithm, factors = _softmax_terms(input, target, weight, alpha)
+    miss = 1 - right
+    ratio = (right * logarithm / miss).masked_fill(miss == 0, -1)  # Its limit.
+    slopes = factors * miss**gamma * (gamma * ratio - 1)
+    fill("grad_input", grad_input, slopes[:, None] * (is_target.to(slopes.dtype) - input.detach()))

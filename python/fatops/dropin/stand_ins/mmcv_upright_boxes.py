@@ -1,4 +1,4 @@
-"""The overlaps and soft NMS of `mmcv._ext`, for (x1, y1, x2, y2). `offset` is added to every width and height."""
+"""The overlaps and the host's NMS of `mmcv._ext`, for (x1, y1, x2, y2). `offset` is added to every width and height."""
 
 from __future__ import annotations
 
@@ -75,6 +75,20 @@ def softnms(
         table[:, gaps], order[gaps] = table[:, movers], order[movers]
     fill_start("dets", dets, torch.from_numpy(table[:, :live].T))
     return torch.from_numpy(order[:live]).to(boxes.device)
+
+
+def nms_match(dets: Tensor, iou_threshold: float) -> list[list[int]]:
+    """For boxes with their scores [N, 5]: each one that NMS keeps, followed by those that reach the IoU with it."""
+    expect_boxes(5, dets=dets)
+    threshold = as_float("iou_threshold", iou_threshold)
+    table = widened(dets.detach()).T.cpu().numpy()
+    waiting, groups = np.argsort(-table[4], kind="stable"), []
+    while len(waiting):
+        joins = _iou(table[:4, waiting[:1]], table[:4, waiting], 0) >= threshold
+        joins[0] = True
+        groups.append(waiting[joins].tolist())
+        waiting = waiting[~joins]
+    return groups
 
 
 def _iou(box: np.ndarray, others: np.ndarray, offset: int) -> np.ndarray:

@@ -12,6 +12,7 @@ import torch
 
 from fatops import _native
 from fatops._arguments import as_ints
+from fatops._backends import onnx_export, tracing
 from fatops._backends.pytorch import TORCH
 from fatops._cached.with_torch import CachedTensors
 from fatops._files import write_whole
@@ -30,7 +31,8 @@ class Network:
         contents: The bytes of a file that `save` has written.
 
     Attributes:
-        dimension, in_channels: D and C of the input.
+        dimension: D, the number of spatial axes of the input.
+        in_channels: C, the number of its channels.
         maps: The number of coordinate maps that a frame builds.
         weight_bytes: The memory that it holds on each device, outside PyTorch's allocator.
     """
@@ -65,6 +67,8 @@ class Network:
 
     def __call__(self, features: torch.Tensor, coordinates: torch.Tensor) -> Any:
         """The model's result for `features` [n, C] at `coordinates` [n, 1 + D]."""
+        if tracing.is_exporting_onnx():
+            return self._export(features, coordinates)
         outputs, _ = self._run(features, coordinates)
         return results.arrange(
             self._layout, lambda entry: results.as_result(entry, outputs[entry["output"]], coordinates)
@@ -96,12 +100,35 @@ class Network:
         """
         rooms = as_ints("capacity", capacity, max(self.maps, 1), 0)
         outputs, report = self._run(features, coordinates, count, rooms, wants_report=True)
+        return self._as_tensors(outputs), report
 
-        def padded(entry: dict[str, Any]) -> Any:
+    def _as_tensors(self, outputs: Sequence[Output]) -> Any:
+        def plain(entry: dict[str, Any]) -> Any:
             output = outputs[entry["output"]]
             return output[:2] if entry.get("kind") in ("sparse", "sites") else output.features
 
-        return results.arrange(self._layout, padded), report
+        return results.arrange(self._layout, plain)
+
+    def _export(self, features: Any, coordinates: Any) -> Any:
+        write = onnx_export.NETWORK_WRITER.get()
+        if write is None:
+            raise NotImplementedError(
+                "a recorded network has no form in standard ONNX nodes: export it with fatops.onnx.export"
+            )
+        expect_tensor("features", features)
+        expect_tensor("coordinates", coordinates)
+        coordinates = as_numbers("coordinates", coordinates)
+        if self._batch_last:
+            coordinates = torch.cat([coordinates[:, -1:], coordinates[:, :-1]], 1)
+        outputs = write(self._contents, self._run_batch_first, features, coordinates)
+        if self._batch_last:
+            outputs = [(values, torch.cat([rows[:, 1:], rows[:, :1]], 1)) for values, rows in outputs]
+        return self._as_tensors([Output(values, rows, None) for values, rows in outputs])
+
+    def _run_batch_first(self, features: torch.Tensor, coordinates: torch.Tensor) -> list[Any]:
+        """The features and the coordinates of each output, as the library gives them."""
+        _, *arrays = CachedTensors.build(TORCH.run_function, self._launch, features, coordinates, None, (), False)
+        return list(zip(arrays[::3], arrays[1::3]))
 
     def _run(
         self,

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fatops._for_dropins import expect_floats
-from fatops.dropin._dcn import expect_count
+from fatops._for_dropins import DCNV4_BACKWARD, expect_floats
+from fatops.dropin._dcn import expect_count, window_of
 from fatops.dropin._sampling import gradients_of
 from fatops.dropin.stand_ins.dcnv4_operators import attend, convolve
 
@@ -27,9 +27,14 @@ def dcnv4_backward(input: Tensor, offset_mask: Tensor, *others: Any) -> list[Ten
     expect_count("dcnv4_backward", others, f"im2col_step, grad_output, {_LAST}", 17)
     expect_floats("input", input)
     expect_floats("offset_mask", offset_mask)
-    return gradients_of(
-        lambda x, packed: convolve(x, packed, others[:11], others[-4], others[-1]), (input, offset_mask), others[12]
-    )
+    settings, grad_output, remove_center, softmax = others[:11], others[12], others[-4], others[-1]
+    if softmax:
+        return gradients_of(
+            lambda x, packed: convolve(x, packed, settings, remove_center, True), (input, offset_mask), grad_output
+        )
+    expect_floats("grad_output", grad_output)
+    with torch.no_grad():
+        return list(DCNV4_BACKWARD(grad_output, input, offset_mask, *window_of(input, settings, remove_center)))
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ def refusal(owner: str) -> Callable[[str], Any]:
     def find(name: str) -> Any:
         raise AttributeError(
             f"fatops' drop-in for MinkowskiEngine 0.5.4 does not provide {owner}.{name}; "
-            "its docs/minkowski.md lists what is served"
+            "its docs/minkowski.md lists what is provided"
         )
 
     return find

@@ -30,6 +30,6 @@ def get_gpu_memory_info() -> tuple[int, int]:
 
 
 def print_diagnostics() -> None:
-    print(f"MinkowskiEngine 0.5.4, served by fatops {fatops.__version__}")
+    print(f"MinkowskiEngine 0.5.4, provided by fatops {fatops.__version__}")
     print(f"{platform.platform()}, Python {platform.python_version()}, PyTorch {torch.__version__}")
     print(fatops.selected_image("sparse_conv", "cuda" if is_cuda_available() else "cpu"))

@@ -9,7 +9,7 @@ _KEYWORDS = ("padding", "generative", "config", "spatial_range")
 
 def refusal(name: str) -> str:
     return (
-        f"{name} belongs to TorchSparse 2, and fatops serves TorchSparse 1.4.0, which has the batch index in the last "
+        f"{name} belongs to TorchSparse 2, and fatops provides TorchSparse 1.4.0, with the batch index in the last "
         "column. Install TorchSparse 2 for this program: fatops leaves it in place"
     )
 

@@ -1,0 +1,1 @@
+"""The whole models of `fatops bench --networks`. cases.json lists them."""
