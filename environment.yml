@@ -50,3 +50,8 @@ dependencies:
   - mypy
   - shellcheck
   - actionlint
+  # The documentation's site
+  - mkdocs=1.6
+  - mkdocs-material
+  - mkdocstrings-python
+  - doxygen

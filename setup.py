@@ -14,10 +14,33 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
+REPOSITORY = os.environ.get("FATOPS_REPOSITORY_URL", "")  # The release workflow sets it.
 
 
 def project_version() -> str:
     return re.findall(r"project\(fatops VERSION (\S+)", (ROOT / "CMakeLists.txt").read_text())[0]
+
+
+def description() -> str:
+    """The README. An index cannot follow its relative links, so a release points them into the repository."""
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    if not REPOSITORY:
+        return readme
+
+    def absolute(link: re.Match[str]) -> str:
+        return f"]({REPOSITORY}/{'raw' if link[1].endswith('.png') else 'blob'}/v{project_version()}/{link[1]})"
+
+    return re.sub(r"\]\((?!https?:|#)([^)]+)\)", absolute, readme)
+
+
+def project_urls() -> dict[str, str]:
+    pages = {
+        "Source": "",
+        "Documentation": "#documentation",
+        "Changelog": "/blob/HEAD/CHANGELOG.md",
+        "Issues": "/issues",
+    }
+    return {name: REPOSITORY + path for name, path in pages.items() if REPOSITORY}
 
 
 def cmake(*arguments: object, stdout: int | None = None) -> str:
@@ -56,4 +79,12 @@ class CMakeBuild(build_ext):
         cmake("--install", self.folder, "--component", "python", "--prefix", prefix, "--strip")
 
 
-setup(version=project_version(), ext_modules=[Extension("fatops._native", [])], cmdclass={"build_ext": CMakeBuild})
+setup(
+    version=project_version(),
+    license="MIT",
+    long_description=description(),
+    long_description_content_type="text/markdown",
+    project_urls=project_urls(),
+    ext_modules=[Extension("fatops._native", [])],
+    cmdclass={"build_ext": CMakeBuild},
+)

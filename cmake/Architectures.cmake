@@ -1,8 +1,13 @@
 # Turns a request for GPU architectures into a list such as "80-real;90a-real;80-virtual".
 
-set(FATOPS_RELEASE_IMAGES
-    50-real 52-real 60-real 61-real 70-real 75-real 80-real 86-real 89-real 90a-real 100-real 120-real
-    80-virtual 120-virtual)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
+  # Jetson Orin, GH200, GB200, Jetson Thor and DGX Spark.
+  set(FATOPS_RELEASE_IMAGES 87-real 90a-real 100-real 110-real 120-real 120-virtual)
+else()
+  set(FATOPS_RELEASE_IMAGES
+      50-real 52-real 60-real 61-real 70-real 75-real 80-real 86-real 89-real 90a-real 100-real 120-real
+      80-virtual 120-virtual)
+endif()
 
 # PyTorch's names for whole generations.
 set(fatops_generation_maxwell "5.0;5.2+PTX")
@@ -81,7 +86,7 @@ function(fatops_resolve_images request known out)
     else()
       list(JOIN known " " known_text)
       message(FATAL_ERROR "FATOPS_CUDA_ARCHS asks for ${image}, but this nvcc builds only: ${known_text}. "
-                          "CUDA 12.9 builds every architecture from sm_50 to sm_121.")
+                          "CUDA 12.9 builds every architecture from sm_50 to sm_121 but sm_110, which needs CUDA 13.")
     endif()
   endforeach()
   set(${out} ${images} PARENT_SCOPE)

@@ -6,6 +6,10 @@ if(FATOPS_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${FATOPS_CCACHE})
 endif()
 
+# Before CUDA and GoogleTest look for it. They differ over -pthread, so the second configure would change every flag.
+set(THREADS_PREFER_PTHREAD_FLAG ON)
+find_package(Threads REQUIRED)
+
 # Fused multiply-adds would move samples across pixel borders, so the kernels write out the ones they want.
 set(FATOPS_HOST_FLAGS -ffp-contract=off -Wall -Wextra -Wno-psabi)
 if(FATOPS_WARNINGS_AS_ERRORS)

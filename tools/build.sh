@@ -15,7 +15,7 @@ local_archs() {
 
 build_name() { echo "${1//[^A-Za-z0-9.+-]/_}"; }
 
-build_folder() { echo "$root/build/$(build_name "$1")"; }
+build_folder() { echo "$root/build/${FATOPS_TARGET:+$FATOPS_TARGET-}$(build_name "$1")"; }
 
 on_if() { if "$@"; then echo ON; else echo OFF; fi; }
 
@@ -23,10 +23,15 @@ parallel_jobs() { cmake -P "$root/cmake/Jobs.cmake"; }
 
 # Warnings are errors only under the pinned compilers, since another's new warning is no reason to refuse a user.
 configure() {
-  local archs=$1 interpreter=${2:-$prefix/bin/python}
+  local archs=$1 interpreter=${2:-$prefix/bin/python} checks
+  if is_cross; then
+    checks=(-DFATOPS_BUILD_TESTS="$(on_if test -d "$googletest")" -DFATOPS_GOOGLETEST_SOURCES="$googletest")
+  else
+    checks=(-DFATOPS_BUILD_TESTS="$(on_if has_header gtest/gtest.h)" -DFATOPS_BUILD_BENCH="$(on_if can_build_benchmarks)")
+  fi
   cmake -S "$root" -B "$(build_folder "$archs")" -G Ninja --log-level=WARNING -DFATOPS_CUDA_ARCHS="$archs" \
     -DFATOPS_BUILD_PYTHON=ON -DPython_EXECUTABLE="$interpreter" -DFATOPS_WARNINGS_AS_ERRORS="$(on_if is_pinned)" \
-    -DFATOPS_BUILD_TESTS="$(on_if has_header gtest/gtest.h)" -DFATOPS_BUILD_BENCH="$(on_if can_build_benchmarks)"
+    "${checks[@]}"
 }
 
 build() {

@@ -47,7 +47,7 @@ def with_includers(files: set[Path], sources: set[Path]) -> set[Path]:
     """A header is checked through the sources that include it, directly or not."""
     headers = [
         path
-        for part in ("include", "ops", "python", "tests", "bench", "examples")
+        for part in ("adapters", "include", "ops", "python", "tests", "bench", "examples")
         for path in (ROOT / part).rglob("*.*h")
     ]
     included = {path: re.findall(r'#include "(.+)"', path.read_text()) for path in {*headers, *sources}}

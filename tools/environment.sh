@@ -5,6 +5,9 @@ stamp=$prefix/made-from
 
 is_pinned() { [[ -d $prefix/conda-meta ]]; }
 
+# Set by `./dev aarch64`.
+is_cross() { [[ ${FATOPS_TARGET:-} ]]; }
+
 find_conda() { type -P micromamba || type -P mamba || type -P conda || true; }
 
 # An environment holds absolute paths, so one that has moved is as stale as one made from an older file.
@@ -25,15 +28,15 @@ make_conda_environment() {
   fi
 }
 
-# Prints the python of build/environments/`name`, which is made anew when `file` has changed or the checkout has moved.
-python_of_environment() {
+# Prints build/environments/`name`, which is made anew when `file` has changed or the checkout has moved.
+folder_of_environment() {
   local folder=$root/build/environments/$1 file=$2
   if ! recipe "$folder" "$file" | cmp --silent - "$folder/made-from"; then
     rm -rf "$folder"
     make_conda_environment "$folder" "$file"
     recipe "$folder" "$file" >"$folder/made-from"
   fi
-  echo "$folder/bin/python"
+  echo "$folder"
 }
 
 make_venv() {
@@ -78,7 +81,7 @@ say_what_a_venv_lacks() {
 # differ between clones and their packages' names identify them instead. That covers nvcc's -ccbin too.
 share_ccache_between_clones() {
   local packages
-  packages=$(cd "$prefix/conda-meta" && echo {gxx_impl,binutils_impl,sysroot}_* cuda-nv{cc,vm}-*)
+  packages=$(cd "$1/conda-meta" && echo {gxx_impl,binutils_impl,sysroot}_* cuda-nv{cc,vm}-*)
   export CCACHE_COMPILERCHECK="string:$packages" CCACHE_IGNOREOPTIONS='-ccbin=*'
 }
 
@@ -112,7 +115,7 @@ enter_environment() {
   if is_pinned; then
     CXX=$prefix/bin/$(uname -m)-conda-linux-gnu-g++
     export CC=${CXX%g++}gcc CXX CUDACXX=$prefix/bin/nvcc CMAKE_PREFIX_PATH=$prefix
-    share_ccache_between_clones
+    share_ccache_between_clones "$prefix"
   else
     say_what_a_venv_lacks
   fi

@@ -35,7 +35,7 @@ dev_lint() {
       *.h | *.c | *.cpp | *.cuh | *.cu) cpp_files+=("$file") ;;
       *.py | *.pyi) python_files+=("$file") ;;
       *.sh | dev | .ci/run) shell_files+=("$file") ;;
-      .github/workflows/*) workflows+=("$file") ;;
+      .github/workflows/*.yml) workflows+=("$file") ;;
     esac
   done
 

@@ -2,8 +2,8 @@
 
 dev_test_with() {
   local which=${1:-} interpreter version builder trial
-  if [[ -f $root/tools/environments/$which.yml && $which != wheel ]]; then
-    interpreter=$(python_of_environment "$which" "$root/tools/environments/$which.yml")
+  if [[ $which == oldest || $which == newest ]]; then
+    interpreter=$(folder_of_environment "$which" "$root/tools/environments/$which.yml")/bin/python
   elif [[ -f $which && -x $which ]]; then
     interpreter=$(realpath --no-symlinks "$which")
   else

@@ -13,16 +13,6 @@ if(NOT version GREATER_EQUAL 18)
   return()
 endif()
 
-add_library(fatops_onnxruntime SHARED custom_ops.cpp)
-target_link_libraries(fatops_onnxruntime PRIVATE fatops)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+fatops_add_adapter(fatops_onnxruntime ${sources})
 target_include_directories(fatops_onnxruntime SYSTEM PUBLIC ${FATOPS_ONNXRUNTIME_INCLUDE_DIR})
-fatops_link_portably(fatops_onnxruntime ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
-# ONNX Runtime unloads it with the session's options, which would unload libfatops under its running threads.
-target_link_options(fatops_onnxruntime PRIVATE LINKER:-z,nodelete)
-set_target_properties(fatops_onnxruntime PROPERTIES INSTALL_RPATH "$ORIGIN" BUILD_WITH_INSTALL_RPATH ON)
-
-install(TARGETS fatops_onnxruntime LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR} COMPONENT cpp)
-if(TARGET _native)
-  add_dependencies(_native fatops_onnxruntime)
-  install(TARGETS fatops_onnxruntime LIBRARY DESTINATION fatops COMPONENT python EXCLUDE_FROM_ALL)
-endif()

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "fatops/memory.h"
+#include "network_file.h"
 
 extern "C" OrtStatus* RegisterCustomOps(OrtSessionOptions* options, const OrtApiBase* base);
 
@@ -33,13 +34,15 @@ struct OrtCustomOpDomain {
   std::vector<const OrtCustomOp*> ops;
 };
 struct OrtSessionOptions {
-  OrtCustomOpDomain* domain = nullptr;
+  std::vector<const OrtCustomOp*> ops;
 };
-struct OrtKernelInfo {};
+struct OrtKernelInfo {
+  OrtValue network;
+};
 struct OrtKernelContext {
   OrtMemoryInfo memory;
   std::vector<OrtValue> inputs;
-  OrtValue output;
+  std::vector<OrtValue> outputs;  // With their types, until the node gives them a shape.
 };
 
 namespace {
@@ -93,7 +96,15 @@ OrtApi stand_in() {
 
   api.CreateCustomOpDomain = [](auto, auto out) noexcept { return give(out, owned(OrtCustomOpDomain{})); };
   api.CustomOpDomain_Add = [](auto domain, auto op) noexcept { return give(&domain->ops.emplace_back(), op); };
-  api.AddCustomOpDomain = [](auto options, auto domain) noexcept { return give(&options->domain, domain); };
+  api.AddCustomOpDomain = [](auto options, auto domain) noexcept -> OrtStatus* {
+    options->ops.insert(options->ops.end(), domain->ops.begin(), domain->ops.end());
+    return nullptr;
+  };
+  api.GetAllocatorWithDefaultOptions = [](auto out) noexcept { return give(out, nullptr); };
+  api.KernelInfoGetAttribute_tensor = [](auto info, auto, auto, auto out) noexcept {
+    return give(out, owned(info->network));
+  };
+  api.ReleaseValue = [](auto tensor) { delete tensor; };
 
   api.GetTensorTypeAndShape = [](auto tensor, auto out) noexcept { return give(out, owned(tensor->shape)); };
   api.ReleaseTensorTypeAndShapeInfo = [](auto shape) { delete shape; };
@@ -111,14 +122,15 @@ OrtApi stand_in() {
   };
 
   api.KernelContext_GetInputCount = [](auto call, auto out) noexcept { return give(out, call->inputs.size()); };
-  api.KernelContext_GetOutputCount = [](auto, auto out) noexcept { return give(out, 1); };
+  api.KernelContext_GetOutputCount = [](auto call, auto out) noexcept { return give(out, call->outputs.size()); };
   api.KernelContext_GetInput = [](auto call, size_t index, auto out) noexcept {
     return give(out, &call->inputs[index]);
   };
-  api.KernelContext_GetOutput = [](auto call, size_t, auto sizes, size_t rank, auto out) noexcept {
-    const std::vector<int64_t> shape(sizes, sizes + rank);
-    call->output = {{kFloat, shape}, call->memory, memory_on(call->memory.device, count_of(shape) * sizeof(float))};
-    return give(out, &call->output);
+  api.KernelContext_GetOutput = [](auto call, size_t index, auto sizes, size_t rank, auto out) noexcept {
+    OrtValue& output = call->outputs.at(index);
+    output.shape.sizes.assign(sizes, sizes + rank);
+    output.data = memory_on(call->memory.device, count_of(output.shape.sizes) * 4);
+    return give(out, &output);
   };
   api.KernelContext_GetGPUComputeStream = [](auto, auto out) noexcept {
     ++calls.streams;
@@ -159,15 +171,17 @@ class Providers : public testing::TestWithParam<std::string> {
 
   // Places each input where the operator asks for it, as the runtime does. A failure leaves its message in `error_`.
   std::vector<float> run(const std::string& name, const std::vector<Input>& inputs) {
-    const auto& ops = options_.domain->ops;
+    const auto& ops = options_.ops;
     const OrtCustomOp* op =
         ops.at(std::find_if(ops.begin(), ops.end(),
                             [&](const OrtCustomOp* each) {
-                              return each->GetName(each) == name && each->GetInputType(each, 0) == kFloat &&
+                              return each->GetName(each) == name &&
+                                     (each->GetInputType(each, 0) == kFloat || name == "SparseNetwork") &&
                                      each->GetExecutionProviderType(each) == GetParam() + "ExecutionProvider";
                             }) -
                ops.begin());
     OrtKernelContext call{{device_}, {}, {}};
+    for (const ONNXTensorElementDataType type : output_types_) call.outputs.push_back({{type, {}}, {device_}, nullptr});
     for (const Input& input : inputs) {
       const bool on_host = op->GetInputMemoryType(op, call.inputs.size()) == OrtMemTypeCPUInput;
       const fatops::Device device = on_host ? kHost : device_;
@@ -176,17 +190,22 @@ class Providers : public testing::TestWithParam<std::string> {
       EXPECT_TRUE(fatops::copy_bytes(call.inputs.back().data.get(), device, input.values, kHost, bytes).ok());
     }
     void* kernel = nullptr;
-    const OrtKernelInfo info;
-    EXPECT_EQ(op->CreateKernelV2(op, nullptr, &info, &kernel), nullptr);
+    EXPECT_EQ(op->CreateKernelV2(op, nullptr, &info_, &kernel), nullptr);
     const std::unique_ptr<OrtStatus> status(op->KernelComputeV2(kernel, &call));
     op->KernelDestroy(kernel);
     if (status != nullptr) {
       error_ = status->message;
       return {};
     }
-    std::vector<float> output(count_of(call.output.shape.sizes));
-    EXPECT_TRUE(fatops::copy_bytes(output.data(), kHost, call.output.data.get(), device_, output.size() * 4).ok());
-    return output;
+    outputs_ = call.outputs;
+    return output<float>(0);
+  }
+
+  template <typename T>
+  std::vector<T> output(size_t index) const {
+    std::vector<T> values(count_of(outputs_.at(index).shape.sizes));
+    EXPECT_TRUE(fatops::copy_bytes(values.data(), kHost, outputs_[index].data.get(), device_, values.size() * 4).ok());
+    return values;
   }
 
   // One query, halfway between the two pixels of one level.
@@ -201,6 +220,9 @@ class Providers : public testing::TestWithParam<std::string> {
 
   fatops::Device device_;
   OrtSessionOptions options_;
+  OrtKernelInfo info_;
+  std::vector<ONNXTensorElementDataType> output_types_{kFloat};
+  std::vector<OrtValue> outputs_;
   std::string error_;
 };
 
@@ -221,6 +243,30 @@ TEST_P(Providers, WorkspaceComesFromTheProviderAndGoesBack) {
   EXPECT_EQ(calls.buffers > 0, device_ == kGpu);  // The CPU kernel needs none.
   EXPECT_TRUE(calls.scratch.empty());
   EXPECT_EQ(calls.allocators, 0);
+}
+
+TEST_P(Providers, ARecordedNetworkGivesItsRowsAndADenseResult) {
+  const float weight[] = {1, 10};
+  fatops::tests::NetworkWriter writer;
+  writer.add("w", fatops::DType::f32, {2, 1, 1}, weight);
+  const auto file = std::make_shared<std::string>(
+      writer.file("input x dimension=1 channels=1 coordinates=I32\nmap fine source=points\nfirsts f rows=fine\n"
+                  "pointwise v rows=fine channels=1 program=load:x@f dtype=F32\nmap coarse source=fine cell=2\n"
+                  "neighbors n rows=coarse among=fine displacements=0,1\nconvolve y input=v neighbors=n weight=w\n"
+                  "dense d input=y sizes=1,3 origin=0 step=2 shape=1,1,3\noutput y\noutput d"));
+  const auto bytes = static_cast<int64_t>(file->size());
+  info_.network = {{ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8, {bytes}}, {kHost}, {file, file->data()}};
+  output_types_ = {kFloat, kInt32, kFloat, kInt32};
+
+  const float features[] = {1, 2, 3};
+  const int32_t coordinates[] = {0, 0, 0, 1, 0, 5};
+  EXPECT_EQ(run("SparseNetwork", {{kFloat, {3, 1}, features}, {kInt32, {3, 2}, coordinates}}),
+            (std::vector<float>{21, 30}))
+      << error_;
+  EXPECT_EQ(output<int32_t>(1), (std::vector<int32_t>{0, 0, 0, 4}));
+  EXPECT_EQ(output<float>(2), (std::vector<float>{21, 0, 30}));
+  EXPECT_EQ(outputs_.at(3).shape.sizes, (std::vector<int64_t>{0, 2}));
+  EXPECT_TRUE(calls.scratch.empty());
 }
 
 INSTANTIATE_TEST_SUITE_P(OnnxRuntime, Providers, testing::Values("CPU", "CUDA"),

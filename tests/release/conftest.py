@@ -9,6 +9,14 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from targets import IS_CROSS, TARGET
+
+# The others build and run programs for this machine.
+FOR_ANY_TARGET = ("test_fatbins.py", "test_launch_limits.py", "test_linking.py", "test_wheel.py")
+
+
+def pytest_ignore_collect(collection_path):
+    return (IS_CROSS and collection_path.suffix == ".py" and collection_path.name not in FOR_ANY_TARGET) or None
 
 
 def pytest_addoption(parser):
@@ -84,13 +92,28 @@ def cmake_result(root, tmp_path):
 @pytest.fixture(scope="session")
 def build_folder(root):
     """The CMake folder that the wheel came from."""
-    return root / "build" / re.sub(r"[^A-Za-z0-9.+-]", "_", os.environ.get("FATOPS_CUDA_ARCHS") or "all")
+    name = re.sub(r"[^A-Za-z0-9.+-]", "_", os.environ.get("FATOPS_CUDA_ARCHS") or "all")
+    return root / "build" / (f"{TARGET.machine}-{name}" if IS_CROSS else name)
+
+
+@pytest.fixture(scope="session")
+def python_for(root):
+    """The interpreter that a wheel was built for."""
+
+    def find(wheel):
+        version = "3." + wheel.name.split("-")[3][len("cp3") :].rstrip("m")
+        if IS_CROSS:
+            return root / "build" / "environments" / f"{TARGET.machine}-{version}" / "bin" / "emulated-python"
+        is_this = version == f"3.{sys.version_info.minor}"
+        return sys.executable if is_this else root / "build" / "environments" / version / "bin" / "python"
+
+    return find
 
 
 @pytest.fixture(scope="session")
 def wheel(root):
     """The one for this Python."""
-    wheels = list((root / "dist").glob(f"fatops-*-cp3{sys.version_info.minor}-*.whl"))
+    wheels = list((root / "dist").glob(f"fatops-*-cp3{sys.version_info.minor}-*_{TARGET.machine}.whl"))
     assert len(wheels) == 1, "dist/ must hold one wheel for this Python: run ./dev wheel"
     return wheels[0]
 

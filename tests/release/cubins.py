@@ -14,6 +14,7 @@ RESERVED_SHARED_BYTES = 1024
 
 class Kernel(NamedTuple):
     registers: int
+    stack_bytes: int  # Local memory: spilled registers, and the arguments of calls.
     shared_bytes: int
     most_threads: int
     last_exit: int  # The offset of that instruction.
@@ -29,22 +30,22 @@ def words_of(wanted, attributes):
     return None
 
 
-def kernel_of(registers, shared_bytes, attributes):
+def kernel_of(registers, stack_bytes, shared_bytes, attributes):
     x, y, z = words_of(MAX_THREADS_ATTRIBUTE, attributes) or (1024, 1, 1)  # What `__launch_bounds__` promised.
-    return Kernel(registers, shared_bytes, x * y * z, max(words_of(EXIT_OFFSETS_ATTRIBUTE, attributes)))
+    return Kernel(registers, stack_bytes, shared_bytes, x * y * z, max(words_of(EXIT_OFFSETS_ATTRIBUTE, attributes)))
 
 
 def kernels_in(cubin, output_of):
     """The image's name, and its kernels by mangled name."""
     image = re.search(r"\.(sm_(\d+)[af]?)\.cubin$", cubin.name)
     usage = re.findall(
-        r"Function (\S+):\s+REG:(\d+) STACK:\d+ SHARED:(\d+)", output_of("cuobjdump", "-res-usage", cubin)
+        r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)", output_of("cuobjdump", "-res-usage", cubin)
     )
     # From sm_90 the figure includes what the driver keeps for itself, which the cards' limits leave out.
     reserved = RESERVED_SHARED_BYTES if int(image[2]) >= 90 else 0
     with cubin.open("rb") as file:
         sections = {part.name: part.data() for part in ELFFile(file).iter_sections() if ".nv.info." in part.name}
     return image[1], {
-        name: kernel_of(int(registers), max(int(shared) - reserved, 0), sections[f".nv.info.{name}"])
-        for name, registers, shared in usage
+        name: kernel_of(int(registers), int(stack), max(int(shared) - reserved, 0), sections[f".nv.info.{name}"])
+        for name, registers, stack, shared in usage
     }

@@ -41,6 +41,14 @@ def test_native_takes_each_kind_of_gpu_once(resolve):
     assert resolve("native", gpus=r"9.0\n8.6\n9.0\n") == ("90a-real 86-real", "")
 
 
+def test_all_on_arm_is_the_gpus_that_come_with_an_arm_processor(cmake_result, root):
+    code = (
+        f'set(CMAKE_SYSTEM_PROCESSOR aarch64)\ninclude("{root}/cmake/Architectures.cmake")\n'
+        f'fatops_resolve_images(all "{CUDA_13_0}" result)'
+    )
+    assert cmake_result("Architectures", code) == ("87-real;90a-real;100-real;110-real;120-real;120-virtual", "")
+
+
 def test_all_builds_what_the_toolkit_can_and_says_what_it_left_out(resolve):
     images, printed = resolve("all", CUDA_13_0)
     assert images == NEWER_IMAGES

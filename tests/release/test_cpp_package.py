@@ -23,6 +23,12 @@ def installed(build_folder, output_of, tmp_path_factory):
     return (folder / "before").rename(folder / "after")
 
 
+def test_an_install_has_the_adapters_beside_the_library(installed):
+    (library,) = installed.glob(f"lib*/{SONAME}")
+    adapters = {path.name for path in library.parent.glob("libfatops_*")}
+    assert adapters == {"libfatops_onnxruntime.so", "libfatops_torch.so"}
+
+
 def families_found_right(printed):
     return re.findall(r"^(\w+) +ok +error \S+ +image \w+$", printed, re.MULTILINE)
 

@@ -3,21 +3,20 @@
 import json
 import re
 import struct
-import sys
 
 import pytest
+from elftools.elf.elffile import ELFFile
+from targets import TARGET
 
-SASS = [f"sm_{arch}" for arch in (50, 52, 60, 61, 70, 75, 80, 86, 89, "90a", 100, 120)]
-RELEASE_IMAGES = [*SASS, "compute_80", "compute_120"]
 FATBIN_MAGIC = 0xBA55ED50
 
 
 @pytest.fixture(scope="module")
-def fatbins(library, output_of, tmp_path_factory):
+def fatbins(library, tmp_path_factory):
     """One file for each fatbin, since cuobjdump does not say where one ends and the next begins."""
     folder = tmp_path_factory.mktemp("fatbins")
-    output_of("objcopy", "--output-target=binary", "--only-section=.nv_fatbin", library, folder / "section")
-    rest, paths = (folder / "section").read_bytes(), []
+    with library.open("rb") as file:
+        rest, paths = ELFFile(file).get_section_by_name(".nv_fatbin").data(), []
     while rest:
         magic, _, header_bytes, body_bytes = struct.unpack_from("<IHHQ", rest)
         assert magic == FATBIN_MAGIC
@@ -39,12 +38,12 @@ def test_there_is_one_fatbin_for_each_cuda_source(fatbins, root):
 
 def test_every_fatbin_holds_exactly_the_release_images(fatbins, output_of):
     found = [images_in(output_of("cuobjdump", fatbin)) for fatbin in fatbins]
-    assert found == [sorted(RELEASE_IMAGES)] * max(len(fatbins), 1)
+    assert found == [sorted(TARGET.images)] * max(len(fatbins), 1)
 
 
-def test_the_library_reports_the_images_that_cuobjdump_finds(library, site, wheel_environment, output_of):
+def test_the_library_reports_the_images_that_cuobjdump_finds(library, site, wheel, python_for, output_of):
     code = "import fatops, json; print(json.dumps([fatops.__file__, fatops.selected_image(device='cuda').present]))"
-    origin, present = json.loads(output_of(sys.executable, "-c", code, env=wheel_environment))
+    origin, present = json.loads(output_of(python_for(wheel), "-c", code, env={"PYTHONPATH": str(site)}))
     assert origin.startswith(str(site))
     assert set(present) == set(images_in(output_of("cuobjdump", library)))
-    assert present == RELEASE_IMAGES
+    assert present == TARGET.images

@@ -5,11 +5,16 @@ from typing import NamedTuple
 
 import pytest
 from cubins import kernels_in
+from targets import EMULATOR, IS_CROSS, TARGET
 
 KILOBYTE = 1024
 REGISTERS_PER_BLOCK = 65536
 SHARED_WITHOUT_OPT_IN = 48 * KILOBYTE
 REGISTERS_OF_AN_EMPTY_KERNEL = 4
+TIMED_IMAGE = "sm_90a"
+HARMLESS_STACK_BYTES = 48
+MOST_REGISTERS, STACK_BYTES_WITH_MOST_REGISTERS = 255, 64  # No launch bound can give such a kernel more.
+STACK_BYTES_BEYOND_TIMED = 16
 
 
 class Card(NamedTuple):
@@ -19,7 +24,7 @@ class Card(NamedTuple):
     shared_kilobytes: int  # For a block, with the opt-in, from the CUDA programming guide's table.
 
 
-CARDS = [
+EVERY_CARD = [
     Card("GeForce 940M", "sm_50", 3, 48),
     Card("GTX 980", "sm_52", 16, 48),
     Card("P100", "sm_60", 56, 48),
@@ -29,11 +34,15 @@ CARDS = [
     Card("A100", "sm_80", 108, 163),
     Card("RTX 3050 under a build for sm_80", "sm_80", 20, 99),
     Card("RTX 3090", "sm_86", 82, 99),
+    Card("Jetson Orin Nano", "sm_87", 4, 163),
     Card("RTX 4090", "sm_89", 128, 99),
     Card("H100", "sm_90a", 132, 227),
     Card("B200", "sm_100", 148, 227),
+    Card("Jetson Thor", "sm_110", 20, 227),
     Card("RTX 5090", "sm_120", 170, 99),
+    Card("DGX Spark", "sm_120", 48, 99),
 ]
+CARDS = [card for card in EVERY_CARD if card.image in TARGET.images]
 
 
 class Launch(NamedTuple):
@@ -60,7 +69,8 @@ def launches(build_folder, output_of):
     program = build_folder / "tests" / "launches" / "fatops_launches"
 
     def on(card):
-        lines = output_of(program, card.image, card.multiprocessors, card.shared_kilobytes * KILOBYTE).splitlines()
+        described = (card.image, card.multiprocessors, card.shared_kilobytes * KILOBYTE)
+        lines = output_of(*EMULATOR, program, *described).splitlines()
         return [Launch(*map(int, numbers), kernel) for *numbers, kernel in map(str.split, lines)]
 
     return {card: on(card) for card in CARDS}
@@ -99,6 +109,7 @@ def test_every_launch_fits(card, launches, images):
     assert faults == []
 
 
+@pytest.mark.skipif(IS_CROSS, reason="the Arm build has no image for such a card")
 def test_the_launches_of_an_h100_would_not_fit_an_old_card(launches, images):
     old, new = CARDS[0], next(card for card in CARDS if card.name == "H100")
     faults = " ".join(f for launch in launches[new] for f in faults_of(launch, images[old.image], old))
@@ -106,8 +117,26 @@ def test_the_launches_of_an_h100_would_not_fit_an_old_card(launches, images):
     assert "bytes of shared memory" in faults
 
 
+@pytest.mark.skipif(IS_CROSS, reason="some kernels are only for GPUs that the Arm build leaves out")
 def test_every_kernel_of_ours_is_launched_on_some_card(launches, images):
     """One that is not either costs build time for nothing, or has escaped the check above."""
     built = {name for kernels in images.values() for name in kernels if "fatops6detail" in name}
     launched = {launch.kernel for some in launches.values() for launch in some}
     assert sorted(name for name in built - launched if "image_marker" not in name) == []
+
+
+def allowed_stack_bytes(kernel, where_timed):
+    harmless = STACK_BYTES_WITH_MOST_REGISTERS if kernel.registers == MOST_REGISTERS else HARMLESS_STACK_BYTES
+    return max(harmless, where_timed + STACK_BYTES_BEYOND_TIMED)
+
+
+def test_no_kernel_spills_much_more_than_where_it_was_timed(images):
+    timed = {name: kernel.stack_bytes for name, kernel in images[TIMED_IMAGE].items()}
+    assert any(timed.values())
+    spills = [
+        f"{name} has {kernel.stack_bytes} bytes of stack in {image}, and {timed.get(name)} in {TIMED_IMAGE}"
+        for image, kernels in images.items()
+        for name, kernel in kernels.items()
+        if "fatops6detail" in name and kernel.stack_bytes > allowed_stack_bytes(kernel, timed.get(name, 0))
+    ]
+    assert spills == []

@@ -21,7 +21,7 @@ def sdist(root, output_of, tmp_path_factory):
 def test_the_sdist_holds_every_source_and_nothing_built(sdist, root, output_of):
     with tarfile.open(sdist) as archive:
         names = {member.name.partition("/")[2] for member in archive if member.isfile()}
-    parts = ("CMakeLists.txt", "LICENSE", "cmake", "include", "ops", "python")
+    parts = ("CMakeLists.txt", "LICENSE", "adapters", "cmake", "include", "ops", "python")
     sources = set(output_of("git", "ls-files", "--cached", "--others", "--exclude-standard", *parts, cwd=root).split())
     assert {name for name in names if name.startswith(parts) and ".egg-info/" not in name} == sources
 

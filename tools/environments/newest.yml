@@ -1,4 +1,4 @@
-# The newest Python with a release wheel, and the newest PyTorch, for `./dev test-with newest`.
+# The newest PyTorch, on a recent Python, for `./dev test-with newest`.
 # PyTorch comes through pip, since conda-forge's is some releases behind. That build also runs with no GPU.
 channels:
   - conda-forge

@@ -3,7 +3,7 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - python=VERSION
+  - PYTHON
   - libxcrypt  # Python.h includes crypt.h up to 3.8.
   - pip
   - pip:
