@@ -53,6 +53,11 @@ def as_finite(name: str, value: Any) -> float:
     return number
 
 
+def frozen(attributes: tuple[Any, ...]) -> tuple[Any, ...]:
+    """For the backward pass, by which time the caller may have changed its lists."""
+    return tuple([tuple(value) if isinstance(value, list) else value for value in attributes])
+
+
 def expect_impl(impl: str) -> None:
     if impl not in ("cuda", "ref"):
         raise ValueError(f"impl must be 'cuda' or 'ref', got {impl!r}")

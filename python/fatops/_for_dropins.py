@@ -23,7 +23,7 @@ from fatops._ops.deform_conv import FORWARD as DEFORM_CONV
 from fatops._ops.points import expect_counts
 from fatops._ops.reduce_rows import GROUP_LINKS
 from fatops._ops.reduce_rows import WITH_RECORD as REDUCE_WITH_RECORD
-from fatops._ops.upfirdn2d import centred_padding, filter_size, parse_factors, parse_padding
+from fatops._ops.upfirdn2d import centred_padding, filter_size, parse_factors, parse_padding, upsampling_gain
 from fatops.sparse._cache import Family, Stride
 from fatops.sparse._checks import as_index, as_numbers
 from fatops.sparse._data import as_positions, as_tensor
@@ -129,6 +129,7 @@ __all__ = [
     "refuse_onnx_export",
     "run_into",
     "sorted_sites",
+    "upsampling_gain",
     "widened",
     "winning_rows",
 ]

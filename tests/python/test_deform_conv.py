@@ -211,14 +211,6 @@ def test_an_empty_batch(device):
     assert not any(result.any() for result in results)
 
 
-def test_a_list_may_change_before_the_backward_pass():
-    given, padding = operands(padding=1), [1, 1]
-    output = fatops.deform_conv2d(**{**given, "bias": given["bias"].requires_grad_()}, padding=padding)
-    padding[0] = 5
-    output.sum().backward()
-    assert given["bias"].grad.tolist() == [2 * 7 * 9] * 6
-
-
 def test_numpy():
     x, weight, offset, *_ = (tensor.numpy() for tensor in operands(padding=1).values())
     forms = (functools.partial(module.deform_conv2d, padding=1) for module in (fatops, deform_conv_with_numpy))

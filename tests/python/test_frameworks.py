@@ -39,6 +39,26 @@ def test_a_lazy_negation_is_honoured():
     assert fatops.bias_act(negated).tolist() == [-2]
 
 
+WITH_PADDING = {
+    "dcnv3": lambda x, padding: fatops.dcnv3(x, x[..., :2], x[..., :1], 1, 4, padding),
+    "dcnv4": lambda x, padding: fatops.dcnv4(x, x, 1, 4, padding),
+    "deform_conv2d": lambda x, padding: fatops.deform_conv2d(x, x[:, :2, :1, :2], x[:, :, :1, :1], None, 4, padding),
+    "upfirdn2d": lambda x, padding: fatops.upfirdn2d(x, None, down=4, padding=padding),
+    "filtered_lrelu": lambda x, padding: fatops.filtered_lrelu(x, down=4, padding=padding),
+}
+
+
+@pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
+@pytest.mark.parametrize("name", WITH_PADDING)
+def test_an_argument_may_change_before_the_backward_pass(device, name, kind):
+    shape = (2, 1, 1, 8) if name.startswith("dcn") else (2, 2, 2, 6)
+    x, padding = torch.rand(shape, device=device, requires_grad=True), kind([0, 0])
+    (expected,) = torch.autograd.grad(WITH_PADDING[name](x, (0, 0)).sum(), x)
+    output = WITH_PADDING[name](x, padding)
+    padding[0] = 1  # With a stride of 4, the result's shape does not show it.
+    assert_close(torch.autograd.grad(output.sum(), x)[0], expected)
+
+
 def test_numpy_views():
     x = np.random.default_rng(0).normal(size=(2, 6, 5, 3)).astype(np.float16).transpose(0, 3, 1, 2)
     x.flags.writeable = False

@@ -243,11 +243,41 @@ def test_flow_projection_is_refused_where_scatters_cannot_add(path):
         exported(path, *sample_call("flow_projection", lambda tensor: tensor), opset_version=15)
 
 
-def test_an_attribute_that_follows_the_input_is_refused(path):
-    with pytest.raises(ValueError, match="padding must be plain numbers"):
-        exported(path, lambda x: fatops.upfirdn2d(x, None, padding=x.shape[2] % 2), [torch.rand(2, 3, 4, 4)])
+WITH_NUMBERS = {
+    "upfirdn2d": (lambda x, **given: fatops.upfirdn2d(x, None, **given), "up padding gain"),
+    "upsample2d": (lambda x, **given: fatops.upsample2d(x, None, **given), "up padding gain"),
+    "downsample2d": (lambda x, **given: fatops.downsample2d(x, None, **given), "down padding gain"),
+    "filtered_lrelu": (fatops.filtered_lrelu, "up down padding gain clamp"),
+    "correlation": (lambda x, **given: fatops.correlation(x, x, 1, **given), "padding stride1"),
+    "deform_conv2d": (lambda x, **given: fatops.deform_conv2d(x, x[:, :2], x[:, :, :1, :1], **given), "stride"),
+    "dcnv3": (lambda x, **given: fatops.dcnv3(x, x[..., :2], x[..., :1], 1, padding=0, **given), "stride offset_scale"),
+    "modulated_conv2d": (
+        lambda x, **given: fatops.modulated_conv2d(x, torch.ones(2, 3, 1, 1), x[:, :, 0, 0], **given),
+        "up padding alpha gain clamp",
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "argument"), [(name, word) for name, (_, words) in WITH_NUMBERS.items() for word in words.split()]
+)
+def test_an_attribute_that_follows_the_input_is_refused(path, name, argument):
+    call, _ = WITH_NUMBERS[name]
+    with pytest.raises(ValueError, match=f"{argument} must be plain numbers"):
+        exported(path, lambda x: call(x, **{argument: x.shape[2] // 4}), [torch.rand(2, 3, 4, 4)])
+
+
+def test_one_side_of_a_padding_that_follows_the_input_is_refused(path):
     with pytest.raises(ValueError, match="padding must be plain numbers"):
         exported(path, lambda x: fatops.upsample2d(x, None, padding=[0, x.shape[2] % 2]), [torch.rand(2, 3, 4, 4)])
+
+
+def test_a_padding_may_follow_the_weights_size(path):
+    def function(x, weight):
+        return fatops.modulated_conv2d(x, weight, x[:, :, 0, 0], padding=weight.shape[2] // 2)
+
+    model = exported(path, function, [torch.rand(2, 3, 4, 4), torch.rand(2, 3, 3, 3)], axes=())
+    assert_matches(model, function, [torch.rand(2, 3, 4, 4), torch.rand(2, 3, 3, 3)])
 
 
 def test_arguments_are_checked_as_in_an_eager_call(path):

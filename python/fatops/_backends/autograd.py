@@ -8,6 +8,7 @@ from typing import Any, Callable
 import torch
 
 from fatops import _native
+from fatops._arguments import frozen
 from fatops._backends.description import Definition
 from fatops._backends.tensors import TORCH, direct_apply
 from fatops._backends.tracing import CAN_HIDE_TABLES, keeps_graph, route_gradient
@@ -48,7 +49,9 @@ def _by_adjoint(op: Definition, adjoint: Any, run: Run | None) -> tuple[Any, ...
     names = [*(operand.name for operand in op.inputs), *(item.name for item in op.attributes), op.outputs[0].name]
     saved = [names.index(operand.name) for operand in adjoint.inputs[1:]]
     tensors_of, floats_of = _picker(saved), _picker([place for place in saved if place < op.floating])
-    attributes_of = _picker([names.index(item.name) for item in adjoint.attributes if item.name in names])
+    given_of = _picker([names.index(item.name) for item in adjoint.attributes if item.name in names])
+    takes_pairs = any(item.length > 1 for item in adjoint.attributes)
+    attributes_of = (lambda arguments: frozen(given_of(arguments))) if takes_pairs else given_of
     typed = [names.index(item.name[: -len("_dtype")]) for item in adjoint.attributes if item.name not in names]
     index, adjoint_index, count = op.index, adjoint.index, len(names) - 1
     no_gradients = (None,) * (op.floating + 1 - len(adjoint.outputs))

@@ -67,8 +67,8 @@ class Definition:
             computes with no autograd history.
         backward: The Function's `backward`, which may leave off the Nones at the end; or why there is no gradient.
         adjoint: In place of those two, for an operator with one output: the operator that gives its gradients. It takes
-            the output's gradient and then the operands and attributes of the same names, of which none may be a list
-            that the caller can change. `<input>_dtype` is that input's dtype, if it needs a gradient.
+            the output's gradient and then the operands and attributes of the same names. A list of no fixed length
+            must be a copy of the caller's. `<input>_dtype` is that input's dtype, if it needs a gradient.
         differentiable: How many of the first inputs `backward` serves; by default all.
         composed: The same result from PyTorch's own functions. It is slow, and stands in wherever the kernels do not
             reach: under torch.func, in forward mode, and for the gradients of the other inputs.

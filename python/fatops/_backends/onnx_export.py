@@ -99,14 +99,28 @@ def _with_constant_attributes(op: Definition, arguments: list[Any]) -> list[Any]
             arguments[names.index(name)] = table.view(-1, 2) if name == "spatial_shapes" else table
             arguments[place] = None
         elif tracing.is_jit_tracing():
-            raise ValueError(
-                f"{attribute.name} must be plain numbers to be exported to ONNX, got one that was worked out from a "
-                "tensor. If it is the same for every input, convert it with int() or float()"
-            )
+            raise _not_constant(attribute.name)
         else:  # Reading a symbolic size fixes it in the model's inputs too.
             fixed = [float(item) if attribute.type == "real" else int(item) for item in items]
             arguments[place] = fixed if isinstance(value, (list, tuple)) else fixed[0]
     return arguments
+
+
+def expect_constants(filters: Sequence[Any], **values: Any) -> None:
+    """For a function that reads its `values` itself, after which the exporter cannot tell where they came from."""
+    if not tracing.is_exporting_onnx() or not tracing.is_jit_tracing():
+        return
+    tensors = [taps for taps in filters if isinstance(taps, Tensor)]
+    for name, value in values.items():
+        if any(_may_vary(item, tensors) for item in _flat(value)):
+            raise _not_constant(name)
+
+
+def _not_constant(name: str) -> ValueError:
+    return ValueError(
+        f"{name} must be plain numbers to be exported to ONNX, got one that was worked out from a tensor. If it is the "
+        "same for every input, convert it with int() or float()"
+    )
 
 
 def _flat(value: Any) -> Iterator[Any]:

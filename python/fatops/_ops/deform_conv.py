@@ -36,15 +36,7 @@ def deform_conv2d(
         [N, O, output height, output width] in the dtype and the memory format of `input`.
     """
     input = backend_of("input", input).autocast(input)
-    return FORWARD(input, offset, weight, bias, mask, _frozen(stride), _frozen(padding), _frozen(dilation))
-
-
-def _frozen(pair: Any) -> Any:
-    """The backward pass reads it again, so it cannot be the caller's list."""
-    if isinstance(pair, (int, tuple)):
-        return pair
-    pair = pair.tolist() if hasattr(pair, "tolist") else pair
-    return tuple(pair) if isinstance(pair, list) else pair
+    return FORWARD(input, offset, weight, bias, mask, stride, padding, dilation)
 
 
 def _shapes(input: Array, offset: Array, weight: Array, bias: Any, mask: Any, *geometry: Any) -> list[Result]:

@@ -10,11 +10,11 @@ from typing import Any
 
 from numpy import ndarray
 
-from fatops._arguments import Array, as_float, as_int, expect_impl
+from fatops._arguments import Array, as_float, as_int, expect_impl, frozen
 from fatops._backends.description import Result, is_channels_last, widened
 from fatops._backends.operator import Operator
 from fatops._ops.bias_act import bias_act
-from fatops._ops.upfirdn2d import beside, filter_size, frozen, parse_padding
+from fatops._ops.upfirdn2d import beside, filter_size, parse_padding
 
 
 def filtered_lrelu(
@@ -57,6 +57,9 @@ def filtered_lrelu(
 
 
 def _is_bias_act(x: Array, b: Any, up: Any, down: Any, padding: Any, gain: Any, slope: Any) -> bool:
+    sides = padding if isinstance(padding, (list, tuple)) else [padding]
+    if any(hasattr(item, "is_quantized") for item in (up, down, *sides)):  # A tracer must see where they came from.
+        return False
     if as_int("up", up) != 1 or as_int("down", down) != 1 or parse_padding(padding) != (0, 0, 0, 0):
         return False
     is_valid = 0 < as_float("gain", gain) < math.inf and 0 <= as_float("slope", slope) < math.inf

@@ -1,4 +1,4 @@
-"""StyleGAN's modulated convolution. Its steps are in modulation.py, which needs PyTorch."""
+"""StyleGAN's modulated convolution. The work is in modulated_layer.py, which needs PyTorch."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def modulated_conv2d(
     """
     if not hasattr(x, "is_quantized"):
         raise TypeError(f"x must be a PyTorch tensor, got {type(x).__name__}")
-    from fatops._ops.modulation import whole_layer
+    from fatops._ops.modulated_layer import whole_layer
 
     convolution = (up, padding, resample_filter, demodulate, flip_weight, input_gain)
     return whole_layer(x, weight, styles, noise, bias, *convolution, act, alpha, gain, clamp)

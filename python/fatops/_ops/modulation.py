@@ -16,15 +16,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fatops._arguments import as_finite, as_float, as_int
-from fatops._backends.tensor_checks import expect_floats
-from fatops._backends.tensors import TORCH
-from fatops._backends.tracing import is_compiling, is_jit_tracing, route
+from fatops._backends.tracing import is_compiling, route
 from fatops._ops import convolution
 from fatops._ops.bias_act import bias_act
 from fatops._ops.filtered_lrelu import filtered_lrelu
 from fatops._ops.modulation_kernels import ACTIVATE, ACTIVATE_BACKWARD, FILTER_SCALED, MODULATE_WEIGHT
-from fatops._ops.upfirdn2d import beside, centred_padding, filter_size, parse_padding, upfirdn2d
+from fatops._ops.upfirdn2d import centred_padding, parse_padding, upfirdn2d
 
 EPSILON = 1e-8
 # Widths such as StyleGAN3's 203 are filled up to a multiple of this, for which cuDNN has its fastest kernels.
@@ -32,7 +29,6 @@ EPSILON = 1e-8
 # 20.0 / 25.3 with 64. With `cudnn.benchmark`, 16 takes 18.4 / 24.2.
 _CHANNEL_MULTIPLE = 16
 _MOST_COLOURS = 3  # Of the backward kernel.
-_MOST_UP = 1 << 16
 
 
 class Split(NamedTuple):
@@ -74,7 +70,7 @@ class ToRgb(NamedTuple):
 _LINEAR = Activation()
 
 
-def _records(first: Tensor, *others: Tensor | None) -> bool | None:
+def records_kernels(first: Tensor, *others: Tensor | None) -> bool | None:
     """Whether autograd records a call of the kernels, or None if they cannot be called."""
     count = 1 + len(others)
     return None if is_compiling() or first.is_meta else route(count, count, (first, *others))
@@ -108,7 +104,7 @@ def split_weight(
     """The weight is as `convolve` takes it: in `dtype`, and filled up with zeros to `padded_channels`, (O, I)."""
     transposed = up > 1
     flip = bool(flip_weight) == transposed  # A transposed convolution does not correlate.
-    if _records(weight, styles, input_gain) is False:
+    if records_kernels(weight, styles, input_gain) is False:
         attributes = (dtype, padded_channels, transposed, bool(demodulate), epsilon, flip)
         return Split(*MODULATE_WEIGHT(weight, styles, input_gain, *attributes))
     real = torch.promote_types(dtype, torch.float32)
@@ -170,7 +166,7 @@ def activate(
     weight, styles, rgb_bias, rgb_clamp, base = to_rgb or (None,) * 5
     operands = (scale, noise, noise_strength, bias, next_scale, weight, styles)
     taps = None if blur is None else blur.taps
-    records = _records(x, taps, *operands, rgb_bias, base) if _has_kernel(activation) else None
+    records = records_kernels(x, taps, *operands, rgb_bias, base) if _has_kernel(activation) else None
     if blur is not None and not (records is False and to_rgb is None and taps is not None and taps.shape == (4, 4)):
         x, taps, blur = upfirdn2d(x, taps, padding=blur.padding, gain=blur.gain), None, None
     if records is False:
@@ -273,7 +269,7 @@ def filter_scaled(
     *attributes: Any,
 ) -> Tensor:
     """filtered_lrelu(x * scale, fu, fd, bias, *attributes) * next_scale. Channels beyond the scales' become zeros."""
-    if _records(x, bias, fu, fd, scale, next_scale) is False:
+    if records_kernels(x, bias, fu, fd, scale, next_scale) is False:
         return FILTER_SCALED(x, bias, fu, fd, scale, next_scale, *attributes)
     x = filtered_lrelu(activate(x, with_channels_of(x, scale))[0], fu, fd, with_channels_of(x, bias), *attributes)
     return x if next_scale is None else activate(x, with_channels_of(x, next_scale))[0]
@@ -283,94 +279,3 @@ def with_channels_of(x: Tensor, values: Tensor) -> Tensor:
     """`values` [..., C], with zeros for the further channels of `x`."""
     spare = int(x.shape[1]) - int(values.shape[-1])
     return functional.pad(values, [0, spare]) if spare else values
-
-
-def whole_layer(
-    x: Tensor,
-    weight: Tensor,
-    styles: Tensor,
-    noise: Tensor | None,
-    bias: Tensor | None,
-    up: int,
-    padding: Any,
-    taps: Any,
-    demodulate: bool,
-    flip_weight: bool,
-    input_gain: Tensor | None,
-    act: str,
-    alpha: float | None,
-    gain: float | None,
-    clamp: float | None,
-) -> Tensor:
-    """`fatops.modulated_conv2d`."""
-    up, padding = as_int("up", up, 1, _MOST_UP), parse_padding(padding)
-    taps = beside(x, taps) if up > 1 else None
-    activation = Activation(
-        act,
-        None if alpha is None else as_finite("alpha", alpha),
-        None if gain is None else as_finite("gain", gain),
-        None if clamp is None else as_float("clamp", clamp),
-    )
-    optional = {"noise": noise, "bias": bias, "resample_filter": taps, "input_gain": input_gain}
-    _check_kinds({"x": x, "weight": weight, "styles": styles, **{k: v for k, v in optional.items() if v is not None}})
-    if is_compiling() or not is_jit_tracing():  # That tracer would warn of each size that is compared.
-        _check_shapes(x, weight, styles, noise, bias, taps, input_gain, up, padding)
-    x = TORCH.autocast(x)
-    split = split_weight(
-        weight, styles, x.dtype, demodulate=demodulate, input_gain=input_gain, up=up, flip_weight=flip_weight
-    )
-    # PyTorch 1.12 cannot convolve an empty batch with a channels-last weight.
-    shared = split.weight.contiguous() if _records(x) is not None and len(x) == 0 else split.weight
-    x, blur = convolve(activate(x, split.input_scale)[0], shared, up, padding, taps)
-    if noise is not None and _records(noise) is not None:
-        if noise.ndim > 2 and noise.shape[-3] != 1:  # The kernel's noise is the same in all channels.
-            x = activate(x, split.output_scale, blur=blur)[0] + noise.to(x.dtype)
-            return activate(x, None, bias=bias, activation=activation)[0]
-        size = _blurred_size(x, blur)
-        noise = noise.expand(size) if noise.ndim <= 2 else noise.expand(x.shape[0], 1, *size)
-    return activate(x, split.output_scale, blur=blur, noise=noise, bias=bias, activation=activation)[0]
-
-
-def _blurred_size(x: Tensor, blur: Blur | None) -> tuple[int, int]:
-    (width, height), (left, right, top, bottom) = (filter_size(blur.taps), blur.padding) if blur else ((1, 1), (0,) * 4)
-    return x.shape[2] + top + bottom - height + 1, x.shape[3] + left + right - width + 1
-
-
-def _check_kinds(tensors: dict[str, Tensor]) -> None:
-    for name, tensor in tensors.items():
-        expect_floats(name, tensor)
-        if tensor.device != tensors["x"].device:
-            raise ValueError(f"{name} must be on {tensors['x'].device}, like x, got {tensor.device}")
-
-
-def _check_shapes(
-    x: Tensor, weight: Tensor, styles: Tensor, noise: Any, bias: Any, taps: Any, input_gain: Any, up: int, padding: Any
-) -> None:
-    if x.ndim != 4 or 0 in x.shape[1:]:
-        raise ValueError(f"x must have shape [N, I, H, W], with at least one channel and pixel, got {list(x.shape)}")
-    batch, inputs, height, width = x.shape
-    if weight.ndim != 4 or weight.shape[1] != inputs or 0 in weight.shape:
-        raise ValueError(
-            f"weight must have shape [O, {inputs}, height, width] and not be empty, got {list(weight.shape)}"
-        )
-    outputs = weight.shape[0]
-    for name, tensor, shape in (
-        ("styles", styles, [batch, inputs]),
-        ("bias", bias, [outputs]),
-        ("input_gain", input_gain, []),
-    ):
-        if tensor is not None and list(tensor.shape) != shape:
-            raise ValueError(f"{name} must have shape {shape}, got {list(tensor.shape)}")
-    filter_size(taps, "resample_filter")
-    left, right, top, bottom = padding
-    size = [height * up + top + bottom, width * up + left + right]
-    if size[0] < weight.shape[2] or size[1] < weight.shape[3]:
-        raise ValueError(
-            f"x must be at least as large as the kernel, {list(weight.shape[2:])}, once it is upsampled and padded, "
-            f"got {size}"
-        )
-    result = [batch, outputs, size[0] - weight.shape[2] + 1, size[1] - weight.shape[3] + 1]
-    if noise is not None and (
-        noise.ndim > 4 or any(own != 1 and own != size for own, size in zip(noise.shape[::-1], result[::-1]))
-    ):
-        raise ValueError(f"noise must broadcast to the result's shape, {result}, got {list(noise.shape)}")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fatops._arguments import Array, as_finite, as_float, as_ints, expect_impl
+from fatops._arguments import Array, as_finite, as_float, as_ints, expect_impl, frozen
 from fatops._backends.description import Result, is_channels_last, widened
 from fatops._backends.operator import Operator, backend_of
 
@@ -59,9 +59,9 @@ def upsample2d(
     impl: str = "cuda",
 ) -> Array:
     """Enlarges `x` by `up` and keeps its brightness."""
-    up_x, up_y = parse_factors("up", up)
-    padding = centred_padding(padding, f, (up_x, up_y), 1)
-    return upfirdn2d(x, f, up, 1, padding, flip_filter, as_float("gain", gain) * up_x * up_y, impl)
+    factors = parse_factors("up", up)
+    padding = centred_padding(padding, f, factors, 1)
+    return upfirdn2d(x, f, up, 1, padding, flip_filter, upsampling_gain(gain, factors), impl)
 
 
 def downsample2d(
@@ -177,14 +177,14 @@ def centred_padding(padding: Any, f: Array | None, factors: tuple[int, int], dir
     )
 
 
+def upsampling_gain(gain: Any, factors: tuple[int, int]) -> Any:
+    """`gain` times what keeps the brightness. A tensor stays one, so that a tracer sees where it came from."""
+    return (gain.double() if hasattr(gain, "is_quantized") else as_float("gain", gain)) * factors[0] * factors[1]
+
+
 def beside(x: Array, f: Any) -> Any:
     """A NumPy filter in the library and on the device of `x`. Anything else stays as it is."""
     return backend_of("x", x).to_device(f, x) if isinstance(f, np.ndarray) else f
-
-
-def frozen(attributes: tuple[Any, ...]) -> list[Any]:
-    """For the backward pass, by which time the caller may have changed its lists."""
-    return [tuple(value) if type(value) is list else value for value in attributes]
 
 
 def _shapes(x: Array, f: Array | None, up: Any, down: Any, padding: Any, *others: Any) -> list[Result]:

@@ -9,7 +9,14 @@ import torch
 from torch import Tensor
 
 import fatops
-from fatops._for_dropins import as_float, centred_padding, checked_arguments, filter_size, parse_factors, parse_padding
+from fatops._for_dropins import (
+    centred_padding,
+    checked_arguments,
+    filter_size,
+    parse_factors,
+    parse_padding,
+    upsampling_gain,
+)
 from fatops.reference import with_torch
 
 __all__ = ["downsample2d", "filter2d", "setup_filter", "upfirdn2d", "upsample2d"]
@@ -71,7 +78,7 @@ def upsample2d(
     impl: str = "cuda",
 ) -> Tensor:
     factors = parse_factors("up", up)
-    gain = as_float("gain", gain) * factors[0] * factors[1]
+    gain = upsampling_gain(gain, factors)
     return upfirdn2d(x, f, up, 1, centred_padding(padding, f, factors, 1), flip_filter, gain, impl)
 
 
