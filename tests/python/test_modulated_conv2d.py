@@ -64,6 +64,12 @@ def test_stylegan2_layers(device, dtype, up, records, launches):
         assert launches == ["modulate_weight", "modulated_activation", "modulated_activation"]
 
 
+def test_one_side_may_crop_more_than_the_image(device):
+    given = {**layer(device, torch.float64, side=2), "noise": None}
+    whole = fatops.modulated_conv2d(**{**given, "padding": 4})
+    assert_matches(fatops.modulated_conv2d(**{**given, "padding": [4, -3, 4, 4]}), whole[..., :1])
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_random_problems(device, seed):
     pick = random.Random(seed)
@@ -183,6 +189,7 @@ def test_autocast_sets_the_dtype(device):
         ({"x": torch.zeros(16, 10, 10)}, ValueError, r"x must have shape \[N, I, H, W\].*\[16, 10, 10\]"),
         ({"x": torch.zeros(3, 16, 10, 10, dtype=torch.int32)}, ValueError, "x must be float16.*int32"),
         ({"weight": torch.zeros(24, 15, 3, 3)}, ValueError, r"weight must have shape \[O, 16, .*\[24, 15, 3, 3\]"),
+        ({"weight": torch.zeros(24, 16, 3, 3).to_sparse()}, ValueError, "weight must be a dense tensor.*sparse_coo"),
         ({"weight": None}, TypeError, "weight must be a tensor, got NoneType"),
         ({"styles": torch.zeros(1, 16)}, ValueError, r"styles must have shape \[3, 16\], got \[1, 16\]"),
         ({"styles": torch.zeros(3, 16, device="meta")}, ValueError, "styles must be on cpu, like x, got meta"),

@@ -76,6 +76,20 @@ def test_a_window_follows_the_image(path, dynamo):
 
 
 @each_exporter
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: fatops.upfirdn2d(x, torch.ones(4, 3), padding=[-1, -3, -3, 2]),
+        lambda x: fatops.correlation(x, x, 1, kernel_size=3, padding=0),
+    ],
+    ids=["upfirdn2d", "correlation"],
+)
+def test_a_crop_follows_the_image(path, dynamo, function):
+    model = exported(path, function, [torch.rand(2, 3, 9, 12)], dynamo, axes=(0, 2, 3))
+    assert_matches(model, function, [torch.rand(3, 3, 11, 8)])
+
+
+@each_exporter
 def test_level_sizes_follow_the_image(path, dynamo):
     layer = fatops.nn.MSDeformAttn(8, 1, 2, 2)
     for parameter in layer.parameters():

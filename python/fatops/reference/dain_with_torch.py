@@ -88,8 +88,7 @@ def correlation(
     height, width = (size - 2 * max_displacement for size in a.shape[2:])
 
     def shifted(array: Tensor, down: int, right: int) -> Tensor:
-        top, left = max_displacement + down, max_displacement + right
-        return array[:, :, top : top + height, left : left + width]
+        return array.narrow(2, max_displacement + down, height).narrow(3, max_displacement + right, width)
 
     farthest = max_displacement // stride2 * stride2
     shifts = itertools.product(range(-farthest, farthest + 1, stride2), repeat=2)

@@ -123,7 +123,8 @@ def upfirdn2d(
     x = functional.pad(x.reshape(batch, channels, height, 1, width, 1), [0, up[0] - 1, 0, 0, 0, up[1] - 1])
     x = functional.pad(x.reshape(batch, channels, height * up[1], width * up[0]), [max(side, 0) for side in padding])
     left, right, top, bottom = (max(-side, 0) for side in padding)
-    x = x[:, :, top : x.shape[2] - bottom, left : x.shape[3] - right]
+    # torch.export cannot tell the length of a slice of a dynamic size.
+    x = x.narrow(2, top, x.shape[2] - top - bottom).narrow(3, left, x.shape[3] - left - right)
     taps = x.new_ones(1, 1) if f is None else f if flip_filter else f.flip(list(range(f.ndim)))
     passes = [taps * gain] if taps.ndim == 2 else [taps[None] * gain, taps[:, None]]
     # On processors with AVX512-FP16, PyTorch's fp16 convolution can hang on long filters. It too sums in fp32.
