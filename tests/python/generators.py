@@ -22,10 +22,11 @@ class FullyConnectedLayer(nn.Module):
     def __init__(self, inputs, outputs):
         super().__init__()
         self.weight, self.bias = normal(outputs, inputs), normal(outputs)
-        self.weight_gain, self.bias_gain = inputs**-0.5, 0.5
+        self.weight_gain, self.bias_gain, self.activation = inputs**-0.5, 0.5, "linear"
 
     def forward(self, w):
-        return w @ self.weight.t() * self.weight_gain + self.bias * self.bias_gain
+        bias = None if self.bias is None else self.bias * self.bias_gain
+        return with_torch.bias_act(w @ self.weight.t() * self.weight_gain, bias, act=self.activation)
 
 
 class Second:
@@ -75,7 +76,7 @@ class Second:
             self.conv1 = Second.SynthesisLayer(w_dim, channels, channels, resolution, 1)
             self.torgb = Second.ToRGBLayer(w_dim, channels, colours)
             self.register_buffer("resample_filter", self.conv1.resample_filter.clone())
-            self.use_fp16 = resolution > 8
+            self.use_fp16, self.architecture = resolution > 8, "skip"
 
         def forward(self, x, image, ws, force_fp32=False, **options):
             if x is None:
@@ -84,7 +85,7 @@ class Second:
                 x = self.conv0(x.to(working_dtype(self, ws, force_fp32)), ws[:, -3], **options)
                 image = with_torch.upfirdn2d(image, self.resample_filter, (2, 2), padding=(2, 1, 2, 1), gain=4)
             x = self.conv1(x, ws[:, -2], **options)
-            return x, image + self.torgb(x, ws[:, -1]).float()
+            return x, image + self.torgb(x, ws[:, -1]).float() if self.architecture == "skip" else image
 
     class SynthesisNetwork(nn.Module):
         def __init__(self, w_dim=8, img_resolution=32, img_channels=3, channel_base=None, channel_max=16):

@@ -119,6 +119,31 @@ def test_hooks_and_replaced_layers_still_run():
     assert torch.equal(patched(ws), original(ws))
 
 
+@pytest.mark.parametrize(
+    ("version", "place", "name", "value"),
+    [
+        (Second, "b8.conv1", "noise_const", torch.arange(64.0).view(1, 1, 8, 8).sin()),
+        (Second, "b8.conv0", "noise_const", torch.arange(8.0)),
+        (Second, "b8.conv1", "noise_const", torch.arange(16.0).view(16, 1, 1)),
+        (Second, "b8.conv1", "noise_strength", nn.Parameter(torch.arange(16.0).view(16, 1, 1))),
+        (Second, "b8.conv1.affine", "activation", "relu"),
+        (Second, "b8.torgb.affine", "bias", None),
+        (Second, "b8", "architecture", "orig"),
+        (Third, "L1.affine", "activation", "relu"),
+        (Third, "L1", "is_torgb", True),
+        (Third, "L3", "is_torgb", False),
+        (Third, "L3", "padding", [1, 0, 0, 0]),
+    ],
+)
+def test_a_setting_that_has_been_edited_counts(device, version, place, name, value):
+    original, patched, ws = pair_of(version, device)
+    images = []
+    for network in (original, patched):
+        setattr(network.get_submodule(place), name, copy.deepcopy(value))
+        images.append(network.to(device)(ws, noise_mode="const", force_fp32=True))
+    assert distance(*images) < 1e-5
+
+
 @torch.no_grad()
 def test_unusual_calls_go_to_the_original():
     original, patched, ws = pair_of(Third)

@@ -11,7 +11,16 @@ from fatops._backends.onnx_export import expect_constants
 from fatops._backends.tensor_checks import expect_floats
 from fatops._backends.tensors import TORCH
 from fatops._backends.tracing import is_compiling, is_jit_tracing
-from fatops._ops.modulation import Activation, Blur, activate, convolve, records_kernels, split_weight
+from fatops._ops.modulation import (
+    Activation,
+    Blur,
+    activate,
+    convolve,
+    expanded,
+    is_shared,
+    records_kernels,
+    split_weight,
+)
 from fatops._ops.upfirdn2d import beside, filter_size, parse_padding
 
 _MOST_UP = 1 << 16
@@ -56,11 +65,10 @@ def whole_layer(
     shared = split.weight.contiguous() if records_kernels(x) is not None and len(x) == 0 else split.weight
     x, blur = convolve(activate(x, split.input_scale)[0], shared, up, padding, taps)
     if noise is not None and records_kernels(noise) is not None:
-        if noise.ndim > 2 and noise.shape[-3] != 1:  # The kernel's noise is the same in all channels.
+        if not is_shared(noise):
             x = activate(x, split.output_scale, blur=blur)[0] + noise.to(x.dtype)
             return activate(x, None, bias=bias, activation=activation)[0]
-        size = _blurred_size(x, blur)
-        noise = noise.expand(size) if noise.ndim <= 2 else noise.expand(x.shape[0], 1, *size)
+        noise = expanded(noise, x.shape[0], _blurred_size(x, blur))
     return activate(x, split.output_scale, blur=blur, noise=noise, bias=bias, activation=activation)[0]
 
 

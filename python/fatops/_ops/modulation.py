@@ -180,6 +180,16 @@ def activate(
     return y, rgb if base is None else rgb + base
 
 
+def is_shared(noise: Tensor) -> bool:
+    """Whether it is the same in all channels, as the kernels' noise is."""
+    return noise.ndim < 3 or noise.shape[-3] == 1
+
+
+def expanded(noise: Tensor, batch: int, size: tuple[int, int]) -> Tensor:
+    """Shared noise in one of the two shapes that the kernels take."""
+    return noise.expand(size) if noise.ndim < 3 else noise.expand(batch, 1, *size)
+
+
 def _has_kernel(activation: Activation) -> bool:
     return activation.act in ("linear", "lrelu") and (activation.gain is None or activation.gain > 0)
 

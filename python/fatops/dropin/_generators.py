@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from fatops._for_dropins import convolution, is_unobserved
 from fatops.dropin._subclasses import names_in, subclass
-from fatops.dropin._synthesis import stylegan2, stylegan3
+from fatops.dropin._synthesis import is_as_built, stylegan2, stylegan3
 
 _KNOWN = {
     "SynthesisNetwork": "block_resolutions img_channels img_resolution input layer_names num_ws output_scale w_dim",
@@ -88,10 +88,9 @@ def _is_usual(network: Any, ws: Any, options: dict[str, Any], verified: Any, is_
         return False
     if convolution.is_autocasting(ws.float()):
         return False
-    return all(
-        module is network or (type(module).forward in verified and is_unobserved(module))
-        for module in network.modules()
-    )
+    _, *layers = modules = list(network.modules())
+    are_known = all(type(layer).forward in verified and is_unobserved(layer) for layer in layers)
+    return are_known and all(map(is_as_built, modules))
 
 
 def _check_source(module: nn.Module) -> None:

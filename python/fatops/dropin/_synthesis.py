@@ -19,6 +19,28 @@ from fatops._for_dropins import modulation
 _NO_EPSILON = 1e-30
 
 
+def is_as_built(module: Any) -> bool:
+    """Whether the settings that the functions below take for granted are still those of NVIDIA's constructors."""
+    own = vars(module)
+    kind = type(module).__name__
+    if kind == "FullyConnectedLayer":
+        return own.get("activation", "linear") == "linear" and module.bias is not None
+    if kind == "SynthesisLayer":
+        if "is_torgb" in own:
+            return module.magnitude_ema.ndim == 0
+        return not module.use_noise or (module.noise_strength.ndim == 0 and modulation.is_shared(module.noise_const))
+    if "block_resolutions" in own:
+        blocks = [getattr(module, f"b{resolution}") for resolution in module.block_resolutions]
+        architecture, *others = {vars(block).get("architecture", "skip") for block in blocks}
+        heads = [architecture == "skip" or block is blocks[-1] for block in blocks]
+        return not others and architecture != "resnet" and heads == ["torgb" in block._modules for block in blocks]
+    if "layer_names" in own:
+        *layers, head = (getattr(module, name) for name in module.layer_names)
+        is_pointwise = head.conv_kernel == head.up_factor == head.down_factor == 1 and not any(head.padding)
+        return head.is_torgb and is_pointwise and not any(layer.is_torgb for layer in layers)
+    return True
+
+
 def stylegan2(network: Any, ws: Tensor, noise_mode: str, force_fp32: bool) -> Tensor:
     latents = ws.float().unbind(1)
     blocks = [getattr(network, f"b{resolution}") for resolution in network.block_resolutions]
@@ -107,7 +129,7 @@ def _noise(layer: Any, ws: Tensor, mode: str) -> Tensor | None:
     if not layer.use_noise or mode == "none":
         return None
     if mode == "const":
-        return layer.noise_const
+        return modulation.expanded(layer.noise_const, ws.shape[0], (layer.resolution, layer.resolution))
     return torch.randn(ws.shape[0], 1, layer.resolution, layer.resolution, device=ws.device)
 
 
