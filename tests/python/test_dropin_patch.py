@@ -142,12 +142,48 @@ def test_patch_changes_only_the_model_that_it_is_given(ran_on_fatops, make):
     assert dropin.patch(layers[0]) == dropin.patch(layers[0]) == dropin.patch(layers[1])
     assert [ran_on_fatops(layer) for layer in (*layers, make())] == [True, True, False, False]
     torch.testing.assert_close(layers[0](*inputs), layers[2](*inputs))
-    assert (globals(), repr(layers[0])) == (before, repr(layers[2]))
+    assert repr(layers[0]) == repr(layers[2])
+    assert all(globals()[name] is value for name, value in before.items())
     dropin.unpatch(layers[0])
     assert [ran_on_fatops(layer) for layer in layers] == [False, True, False]
     dropin.unpatch()
     assert not ran_on_fatops(layers[1])
     assert type(layers[1]) is make
+
+
+class SwitchedLayer(torch.nn.Module):
+    def forward(self, *inputs):
+        global calls
+        calls += 1
+        return [sample(*inputs) * gain for gain in GAINS]
+
+
+GAINS, calls = [1], 0
+
+
+def test_a_patched_layer_shares_its_modules_variables(ran_on_fatops, monkeypatch):
+    layer, inputs = SwitchedLayer(), operands()
+    dropin.patch(layer)
+    monkeypatch.setitem(globals(), "GAINS", [2])
+    monkeypatch.setitem(globals(), "calls", 5)
+    torch.testing.assert_close(layer(*inputs), [2 * sample(*inputs)])
+    assert calls == 6
+    assert ran_on_fatops(layer)
+
+
+class LayerWithAMethod(torch.nn.Module):
+    def sample(self, result):
+        return -result
+
+    def forward(self, *inputs):
+        return self.sample(sample(*inputs))
+
+
+def test_a_method_may_have_the_name_of_a_function(ran_on_fatops):
+    layer, inputs = LayerWithAMethod(), operands()
+    dropin.patch(layer)
+    torch.testing.assert_close(layer(*inputs), -sample(*inputs))
+    assert ran_on_fatops(layer)
 
 
 @each_layer

@@ -16,7 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from fatops._for_dropins import convolution, is_unobserved
-from fatops.dropin._subclasses import names_in, subclass
+from fatops.dropin._bytecode import names_in
+from fatops.dropin._subclasses import subclass
 from fatops.dropin._synthesis import is_as_built, stylegan2, stylegan3
 
 _KNOWN = {

@@ -1,12 +1,13 @@
-"""Subclasses of a layer whose methods call fatops, while the layer's class and module stay as they are."""
+"""Subclasses of a layer whose methods call fatops, while the layer's class and its other users stay as they are."""
 
 from __future__ import annotations
 
 import functools
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
 from fatops.dropin._attention_functions import BY_FOREIGN_NAME, layer_forward
+from fatops.dropin._bytecode import globals_in, names_in, with_globals_renamed
 from fatops.dropin._torchvision import for_torchvision
 
 
@@ -59,7 +60,7 @@ def _redirect(function: Any, callers: tuple[Any, ...]) -> Any:
     callers, scope = (*callers, function), function.__globals__
     changes = {}
     names = names_in(function.__code__)
-    for name in names & scope.keys():
+    for name in globals_in(function.__code__) & scope.keys():
         is_helper = isinstance(scope[name], FunctionType) and scope[name].__globals__ is scope
         ours = BY_FOREIGN_NAME.get(name) or for_torchvision(scope[name], names)
         if is_helper and ours is scope[name]:
@@ -70,10 +71,11 @@ def _redirect(function: Any, callers: tuple[Any, ...]) -> Any:
     closure = tuple(_redirect_cell(cell, names, callers) for cell in cells)
     if not changes and all(new is old for new, old in zip(closure, cells)):
         return function
-    if changes:
-        # Given a module's name, torch.compile would look the globals up in that module.
-        scope = {name: value for name, value in {**scope, **changes}.items() if name != "__name__"}
-    copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, closure)
+    # The copy shares the module's variables, which may change later. Only it reads the private names that are added.
+    renamed = {name: f"_fatops_{name}" for name in changes}
+    scope.update({renamed[name]: ours for name, ours in changes.items()})
+    code = with_globals_renamed(function.__code__, renamed)
+    copy = FunctionType(code, scope, function.__name__, function.__defaults__, closure)
     copy.__kwdefaults__ = function.__kwdefaults__
     return functools.wraps(function)(copy)
 
@@ -85,8 +87,3 @@ def _redirect_cell(cell: Any, names: set[str], callers: tuple[Any, ...]) -> Any:
         return cell
     ours = _redirect(for_torchvision(content, names), callers)
     return cell if ours is content else (lambda: ours).__closure__[0]  # type: ignore[index]
-
-
-def names_in(code: CodeType) -> set[str]:
-    inner = [names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
-    return set(code.co_names).union(*inner)
