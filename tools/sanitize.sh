@@ -11,7 +11,7 @@ dev_sanitize() {
   folder=$(build_folder "sanitized-$kind")
   say "building with -fsanitize=$sanitizers"
   cmake -S "$root" -B "$folder" -G Ninja --log-level=WARNING -DFATOPS_CUDA_ARCHS=none -DFATOPS_BUILD_TESTS=ON \
-    -DFATOPS_SANITIZERS="$sanitizers"
+    -DFATOPS_SANITIZERS="$sanitizers" -DFATOPS_WARNINGS_AS_ERRORS="$(on_if is_pinned)"
   cmake --build "$folder" --parallel "$(parallel_jobs)"
   # One test asks for more memory than there is.
   export ASAN_OPTIONS=allocator_may_return_null=1 TSAN_OPTIONS=allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1

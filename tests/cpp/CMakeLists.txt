@@ -16,6 +16,11 @@ if(FATOPS_DLPACK_INCLUDE)
 endif()
 # The references are small, so compiling them takes longer than running them.
 target_compile_options(fatops_tests PRIVATE -Og)
+# Under a sanitizer the operators' references would take most of the time. So only the tests of threads and of the
+# public headers' inline code are instrumented, beside the whole library.
+set_target_properties(fatops_tests PROPERTIES FATOPS_UNINSTRUMENTED ON)
+set_property(SOURCE call_test.cpp dlpack_test.cpp maps_test.cpp network_file_test.cpp network_test.cpp
+             APPEND PROPERTY COMPILE_OPTIONS ${FATOPS_SANITIZER_FLAGS})
 # conda's GoogleTest is built against a newer glibc than the release sysroot has; the system's supplies it at run time.
 target_link_options(fatops_tests PRIVATE LINKER:--allow-shlib-undefined)
 
