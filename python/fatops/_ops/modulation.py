@@ -142,7 +142,9 @@ def convolve(x: Tensor, weight: Tensor, up: int, padding: Any, taps: Tensor | No
         left, right, top, bottom = parse_padding(padding)
         if left == right >= 0 and top == bottom >= 0:
             return convolution.conv2d(x, weight, padding=(top, left)), None
-        return convolution.conv2d(upfirdn2d(x, None, padding=(left, right, top, bottom)), weight), None
+        for limit in (max, min):  # One call would crop first, and refuse to take more than the image has.
+            x = functional.pad(x, [limit(side, 0) for side in (left, right, top, bottom)])
+        return convolution.conv2d(x, weight), None
     left, right, top, bottom = centred_padding(padding, taps, (up, up), 1)
     height, width = weight.shape[2:]
     sides = (left - width + 1, right - width + up, top - height + 1, bottom - height + up)
