@@ -64,6 +64,20 @@ def test_stylegan2_layers(device, dtype, up, records, launches):
         assert launches == ["modulate_weight", "modulated_activation", "modulated_activation"]
 
 
+@pytest.mark.parametrize(("inputs", "kernel"), [(1, (2, 3)), (4, (2, 1))])
+def test_sizes_of_one_leave_no_doubt_about_the_layout(device, inputs, kernel):
+    shapes = {"x": (3, inputs, 1, 1), "weight": (8, inputs, *kernel), "styles": (3, inputs)}
+    operands = {name: torch.randn(shape, dtype=torch.float64, device=device) for name, shape in shapes.items()}
+
+    def results(function):
+        x, weight, styles = (tensor.detach().requires_grad_() for tensor in operands.values())
+        y = function(x, weight, styles, padding=2, demodulate=False, flip_weight=False)
+        (slopes,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+        return [y, slopes, *torch.autograd.grad(slopes.square().sum(), [weight, styles])]
+
+    torch.testing.assert_close(results(fatops.modulated_conv2d), results(with_torch.modulated_conv2d))
+
+
 def test_one_side_may_crop_more_than_the_image(device):
     given = {**layer(device, torch.float64, side=2), "noise": None}
     whole = fatops.modulated_conv2d(**{**given, "padding": 4})

@@ -29,6 +29,8 @@ EPSILON = 1e-8
 # 20.0 / 25.3 with 64. With `cudnn.benchmark`, 16 takes 18.4 / 24.2.
 _CHANNEL_MULTIPLE = 16
 _MOST_COLOURS = 3  # Of the backward kernel.
+# On the CPU, PyTorch 1.12 misreads channels-last operands that have a size of 1, and gives wrong results.
+_CPU_NEEDS_PLANES = torch.__version__.startswith("1.")
 
 
 class Split(NamedTuple):
@@ -138,6 +140,8 @@ def convolve(x: Tensor, weight: Tensor, up: int, padding: Any, taps: Tensor | No
 
     Convolutions commute, so the filter that upsamples can come last, and the weight then meets none of the zeros.
     """
+    if _CPU_NEEDS_PLANES and not x.is_cuda:
+        x, weight = (tensor.clone(memory_format=torch.contiguous_format) for tensor in (x, weight))
     if up == 1:
         left, right, top, bottom = parse_padding(padding)
         if left == right >= 0 and top == bottom >= 0:
