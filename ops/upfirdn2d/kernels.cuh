@@ -11,6 +11,9 @@ struct SkippedRows {
   bool last;   // Of the last plane.
 };
 
+// A 4 x 4 blur of narrow fp32 planes.
+void run_bands(const Problem& problem, const Call& call);
+
 // The filters and factors that networks use.
 SkippedRows run_strips(const Problem& problem, Kernel kernel, const Call& call);
 

@@ -5,6 +5,7 @@
 namespace fatops::detail::resample {
 namespace {
 
+const Variant kBands{"bands"};
 const Variant kStrips{"strips"};
 const Variant kLongFilter{"long_filter"};
 const Variant kTiles{"tiles"};
@@ -49,6 +50,13 @@ const char* obstacle_to_strips(const Problem& problem, bool contiguous) {
   return interleaved ? nullptr : "it needs contiguous arrays, or 4 x 4 taps and channels_last in fours";
 }
 
+// Of the contiguous problems that the strips take, those on which the bands are faster.
+bool suits_bands(const Problem& problem, const Gpu& gpu) {
+  const Axis& x = problem.x;
+  return gpu.image.arch >= kBandsArch && problem.dtype == DType::f32 && x.up == x.down && x.out % 4 != 0 &&
+         greater(x.in, x.out) <= bands::kMostThreads && is_aligned(problem.input.elements.data, 16);
+}
+
 const char* obstacle_to_long_filter(const Problem& problem) {
   const Axis &x = problem.x, &y = problem.y;
   if (const char* obstacle = obstacle_to_all(problem)) return obstacle;
@@ -67,9 +75,10 @@ const char* obstacle_to_tiles(const Problem& pass) {
 
 }  // namespace
 
-Kernel choose_kernel(const Problem& problem, Refusals& refusals) {
+Kernel choose_kernel(const Problem& problem, const Gpu& gpu, Refusals& refusals) {
   const bool contiguous = both_sides(problem, is_contiguous);
   if (refusals.admits(kStrips, obstacle_to_strips(problem, contiguous))) {
+    if (contiguous && suits_bands(problem, gpu) && refusals.admits(kBands, nullptr)) return Kernel::bands;
     if (!contiguous) return Kernel::strips_4x4_channels_last;
     return problem.x.taps == 4 ? Kernel::strips_4x4 : Kernel::strips_12_taps;
   }
@@ -82,6 +91,16 @@ bool takes_tiles(const Problem& pass, Refusals& refusals) { return refusals.admi
 bool needs_two_passes(const Problem& problem) {
   const Axis &x = problem.x, &y = problem.y;
   return problem.separable && int64_t{ceil_div(x.taps, x.up)} * ceil_div(y.taps, y.up) > kMostTapsInOnePass;
+}
+
+Bands::Bands(const Problem& problem) {
+  const int height = problem.y.out, all_parts = ceil_div(height, bands::kThreadRows);
+  const int parts = lesser(all_parts, bands::kMostThreads / problem.x.out);
+  thread_rows = ceil_div(height, round_up(all_parts, parts));
+  rows = parts * thread_rows;
+  threads = round_up(parts * problem.x.out, 32);
+  // With the three rows below, and the parts of the chunks at both ends.
+  shared_bytes = ((rows + size_t{3}) * problem.x.in + 6) * sizeof(float);
 }
 
 int steps_per_strip(const Problem& problem, int all_steps, int64_t threads, int stages, const Gpu& gpu) {

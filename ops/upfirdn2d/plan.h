@@ -7,6 +7,7 @@
 namespace fatops::detail::resample {
 
 enum class Kernel : int {
+  bands,
   strips_4x4,
   strips_4x4_channels_last,
   strips_12_taps,
@@ -14,8 +15,19 @@ enum class Kernel : int {
   by_passes,  // Each of `plan_passes` goes to the tiles or to the general kernel.
 };
 
-Kernel choose_kernel(const Problem& problem, Refusals& refusals);
+Kernel choose_kernel(const Problem& problem, const Gpu& gpu, Refusals& refusals);
 bool takes_tiles(const Problem& pass, Refusals& refusals);
+
+constexpr int kBandsArch = 80;  // For `cp.async`.
+
+struct Bands {
+  int thread_rows;
+  int rows;  // Of the output, in one block.
+  int threads;
+  size_t shared_bytes;
+
+  explicit Bands(const Problem& problem);
+};
 
 // The channels of a thread of the strips, for channels_last.
 constexpr int kInterleavedChannels = 4;

@@ -55,6 +55,17 @@ constexpr int kFp32DownSteps = 11;
 
 }  // namespace strips
 
+// For rows of results that are not whole chunks. On the H100, planes of 17, 33, 65, 129 and 257 columns take 4.7, 9.6,
+// 28.8, 28.9 and 28.8 us, and by strips 5.8, 11.5, 30.1, 29.9 and 29.2. With 64 columns the strips win by 6%.
+namespace bands {
+
+constexpr int kMostThreads = 256;
+// Or 0 for no bound. With 32 registers d_blur_512x64 takes 27.8 us, and with 40 it takes 28.8.
+FATOPS_INLINE constexpr int blocks_per_sm(int arch) { return arch == 90 ? 8 : 0; }
+constexpr int kThreadRows = 22;  // With 11, 17 and 33, d_blur_512x64 takes 14%, 1% and 1% longer.
+
+}  // namespace bands
+
 // No network in the benchmark needs the tiles, so these are by reason alone.
 namespace tiles {
 

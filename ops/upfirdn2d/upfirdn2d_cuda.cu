@@ -103,8 +103,12 @@ void resample_by_passes(const Problem& problem, Call& call) {
 }  // namespace
 
 void resample_cuda(const Problem& problem, Call& call) {
-  const Kernel kernel = choose_kernel(problem, call.refusals());
+  const Kernel kernel = choose_kernel(problem, call.gpu(), call.refusals());
   if (kernel == Kernel::by_passes) return resample_by_passes(problem, call);
+  if (kernel == Kernel::bands) {
+    if (call.start("bands")) run_bands(problem, call);
+    return;
+  }
   if (kernel != Kernel::long_filter) return resample_by_strips(problem, kernel, call);
   void* between =
       call.scratch_bytes(problem.batch * problem.channels * problem.y.in, problem.x.out * int64_t{sizeof(float)});

@@ -49,6 +49,14 @@ TEST_P(Upfirdn2d, Blurs) {
   expect_matches_reference({4, 4}, {{1, 1, 2, 2}, {1, 1, 2, 2}, true, 1});
 }
 
+TEST_P(Upfirdn2d, BlursPlanesOfSeveralBandsWithAnyPadding) {
+  for_each_variant({"bands"}, [&] {
+    expect_matches_reference({1, 2, 53, 129}, {4, 4}, {{1, 1, 2, 2}, {1, 1, 2, 2}});
+    expect_matches_reference({1, 2, 9, 141}, {4}, {{1, 1, -6, 5}, {1, 1, 30, 27}});
+    expect_matches_reference({1, 1, 70, 133}, {4, 4}, {{1, 1, 9, -8}, {1, 1, -31, 2}});
+  });
+}
+
 TEST_P(Upfirdn2d, Upsamples) { expect_matches_reference({4, 4}, {{2, 1, 2, 1}, {2, 1, 2, 1}, false, 4}); }
 
 TEST_P(Upfirdn2d, Downsamples) { expect_matches_reference({4, 4}, {{1, 2, 1, 1}, {1, 2, 1, 1}, false, 1}); }

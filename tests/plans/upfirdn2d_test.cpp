@@ -25,18 +25,31 @@ Problem channels_last(Problem problem) {
   return problem;
 }
 
+auto choice_on_h100(const Problem& problem) { return choice_of(choose_kernel, problem, cards::h100()); }
+
+TEST(Upfirdn2dPlan, BandsTakeNarrowBlursWithMisalignedRows) {
+  Problem blur = problem_of(4, false);
+  blur.x = blur.y = {1, 1, 2, 4, 64, 65};
+  blur.input = {{}, 8 * 64 * 64, 64 * 64, 64, 1};
+  blur.output = {{}, 8 * 65 * 65, 65 * 65, 65, 1};
+  EXPECT_EQ(choice_on_h100(blur), choice(Kernel::bands));
+  EXPECT_EQ(choice_of(choose_kernel, blur, cards::v100()), choice(Kernel::strips_4x4));
+  EXPECT_EQ(Bands(blur).rows, 66);
+  EXPECT_EQ(Bands(blur).threads, 224);
+}
+
 TEST(Upfirdn2dPlan, StripsTakeStyleGansFilters) {
-  EXPECT_EQ(choice_of(choose_kernel, problem_of(4, false)), choice(Kernel::strips_4x4));
-  EXPECT_EQ(choice_of(choose_kernel, channels_last(problem_of(4, false, 2))), choice(Kernel::strips_4x4_channels_last));
-  EXPECT_EQ(choice_of(choose_kernel, problem_of(12, true, 1, 2)), choice(Kernel::strips_12_taps));
+  EXPECT_EQ(choice_on_h100(problem_of(4, false)), choice(Kernel::strips_4x4));
+  EXPECT_EQ(choice_on_h100(channels_last(problem_of(4, false, 2))), choice(Kernel::strips_4x4_channels_last));
+  EXPECT_EQ(choice_on_h100(problem_of(12, true, 1, 2)), choice(Kernel::strips_12_taps));
 }
 
 TEST(Upfirdn2dPlan, ALongBlurHasItsOwnKernelWhileATileFits) {
   const std::string strips = "; not strips: it needs 4 x 4 taps, or 12 separable ones and a factor of 2";
-  EXPECT_EQ(choice_of(choose_kernel, problem_of(61, true)), choice(Kernel::long_filter, strips));
-  EXPECT_EQ(choice_of(choose_kernel, problem_of(12, true)), choice(Kernel::long_filter, strips));
-  EXPECT_EQ(choice_of(choose_kernel, problem_of(61, false)), choice(Kernel::by_passes, strips));
-  EXPECT_EQ(choice_of(choose_kernel, problem_of(241, true)),
+  EXPECT_EQ(choice_on_h100(problem_of(61, true)), choice(Kernel::long_filter, strips));
+  EXPECT_EQ(choice_on_h100(problem_of(12, true)), choice(Kernel::long_filter, strips));
+  EXPECT_EQ(choice_on_h100(problem_of(61, false)), choice(Kernel::by_passes, strips));
+  EXPECT_EQ(choice_on_h100(problem_of(241, true)),
             choice(Kernel::by_passes, strips + "; not long_filter: it needs at most 240 taps"));
 }
 
