@@ -203,7 +203,8 @@ void forward_cuda(const Problem& problem, Call& call) {
     return;
   }
   using Form = PackedWeight::Form;
-  const Form form = plan.kernel == ForwardKernel::tensor   ? Form::stages
+  const Form in_stages = plan.mainloop == ForwardMainloop::in_registers ? Form::fragments : Form::stages;
+  const Form form = plan.kernel == ForwardKernel::tensor   ? in_stages
                     : plan.kernel == ForwardKernel::cublas ? Form::rows
                                                            : Form::transposed;
   Preparation work;

@@ -141,7 +141,16 @@ __device__ __forceinline__ void pack_weight(const PackedWeight& packed, int64_t 
 #pragma unroll
     for (int own = 0; own < kCount; ++own) values[own] = static_cast<Accumulator<T>>(widen(given[own])) * packed.gain;
   });
-  store_narrowed(static_cast<T*>(packed.data) + to * kCount, values);
+  if (packed.form != PackedWeight::Form::fragments)
+    return store_narrowed(static_cast<T*>(packed.data) + to * kCount, values);
+  // Word j of chunk 4h + t becomes word t of chunk 2j + h.
+  const int chunk = k % kStepChunks;
+  uint32_t words[4];
+  const auto narrowed = narrow_pack<T>(values);
+  memcpy(words, &narrowed, sizeof(words));
+#pragma unroll
+  for (int word = 0; word < 4; ++word)
+    static_cast<uint32_t*>(packed.data)[(to ^ chunk ^ (2 * word + chunk / 4)) * 4 + chunk % 4] = words[word];
 }
 
 // Where each part of a kernel's work ends among its blocks.
@@ -275,7 +284,7 @@ PackedWeight::PackedWeight(const Problem& problem, Form wanted, int span, int ti
   const Chunks of_problem(problem.shape, problem.dtype);
   order = {Divisor(span), Divisor(problem.shape.taps), of_problem.depth};
   padding = {problem.shape.segment, of_problem.elements};
-  pitch = Divisor(round_up(of_problem.depth, wanted == Form::stages ? kStepChunks : 1));
+  pitch = Divisor(round_up(of_problem.depth, wanted == Form::stages || wanted == Form::fragments ? kStepChunks : 1));
   places = Divisor(int64_t{of_problem.depth} * of_problem.elements);
   row_pairs = Divisor(ceil_div(rows.value(), 2 * of_problem.elements));
   data = call.scratch_bytes(chunks(), kChunkBytes);

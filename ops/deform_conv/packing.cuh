@@ -90,6 +90,7 @@ struct PackedWeight {
     rows,        // [N, K]
     transposed,  // [K, N]
     stages,      // For each tile of N and step of K, the bytes that a stage of the mainloop holds.
+    fragments,   // The same with the words of each line in the order of fragment_sampler.cuh.
   };
 
   Planes weight;

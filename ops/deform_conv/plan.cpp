@@ -5,6 +5,9 @@ namespace {
 
 using convolution::has_wgmma;
 
+const Variant kNarrowTiles{"narrow_tiles"};
+const Variant kRegisterSamples{"register_samples"};
+
 // The slices with which the tiles that are left after the whole waves end soonest.
 int count_slices(int tiles, int tile_n, int wave, int steps) {
   int best = 1;
@@ -47,27 +50,53 @@ int round_within(int64_t budget, int64_t bytes, const Shape& shape) {
   return ceil_div(pixels, static_cast<int>(ceil_div<int64_t>(pixels, greater<int64_t>(budget / bytes, 1))));
 }
 
-void plan_tensor_cores(const Shape& shape, const Chunks& chunks, const Gpu& gpu, ForwardPlan& plan) {
-  // The widest tile samples least often. Only warpgroups have the registers for 256 columns.
+// The widest tile samples least often. Only warpgroups have the registers for 256 columns.
+int choose_tile_n(const Shape& shape, int steps, bool uses_wgmma, const Gpu& gpu, Refusals& refusals) {
   const int outputs = shape.group_outputs();
-  plan.is_specialised = has_wgmma(gpu) && plan.math != Math::split_tf32;
-  plan.tile_n = outputs <= 64 ? 64 : outputs <= 128 || !plan.is_specialised ? 128 : 256;
-  const int64_t row_steps =
-      int64_t{ceil_div(shape.out_pixels(), kTileM)} * shape.groups * ceil_div(chunks.depth, kStepChunks);
-  if (plan.tile_n == 256 && row_steps * ceil_div(outputs, 256) < 4 * gpu.multiprocessors) plan.tile_n = 128;
-  plan.tiles_n = ceil_div(outputs, plan.tile_n);
-  plan.tiles = int64_t{ceil_div(shape.out_pixels(), kTileM)} * shape.groups * plan.tiles_n;
+  if (outputs <= 128 || !uses_wgmma) return outputs <= 64 ? 64 : 128;
+  const int64_t all_steps =
+      int64_t{ceil_div(shape.out_pixels(), kTileM)} * shape.groups * ceil_div(outputs, 256) * steps;
+  const bool is_small = all_steps < int64_t{tuning::kLeastStepsPerSmForWidestTile} * gpu.multiprocessors;
+  return is_small && refusals.admits(kNarrowTiles, nullptr) ? 128 : 256;
+}
+
+const char* obstacle_to_registers(const Shape& shape, const Chunks& chunks, const ForwardPlan& plan, const Gpu& gpu) {
+  if (chunks.segment != chunks.group) return "it needs one offset group in each group";
+  if (chunks.group % kStepChunks != 0) return "it needs groups of a multiple of 128 bytes";
+  if (shape.taps > tuning::kMostTapsKept) return "it needs at most 16 taps";
+  // Its blocks overlap no tile's stores with the next one's samples, which matters more as tiles get narrower.
+  return plan.tile_n < 256 && plan.tiles > gpu.multiprocessors ? "it needs over 128 outputs, or fewer tiles" : nullptr;
+}
+
+void plan_tensor_cores(const Shape& shape, const Chunks& chunks, const Gpu& gpu, ForwardPlan& plan,
+                       Refusals& refusals) {
+  const bool uses_wgmma = has_wgmma(gpu) && plan.math != Math::split_tf32;
   plan.steps = ceil_div(chunks.depth, kStepChunks);
-  const int warps = plan.is_specialised ? tuning::sampling_warps(plan.tile_n) : 8;
+  plan.tile_n = choose_tile_n(shape, plan.steps, uses_wgmma, gpu, refusals);
+  plan.tiles_n = ceil_div(shape.group_outputs(), plan.tile_n);
+  plan.tiles = int64_t{ceil_div(shape.out_pixels(), kTileM)} * shape.groups * plan.tiles_n;
+  const bool in_registers =
+      uses_wgmma && refusals.admits(kRegisterSamples, obstacle_to_registers(shape, chunks, plan, gpu));
+  const bool is_specialised = uses_wgmma && !in_registers;
+  plan.mainloop = in_registers     ? ForwardMainloop::in_registers
+                  : is_specialised ? ForwardMainloop::specialised
+                                   : ForwardMainloop::lockstep;
+  // Narrow offset groups take a line's worth under one tap, and not one group's under several taps, which would all lie
+  // in the same banks of the L1 cache. On an H100 in fp16, basicvsr then takes 174 us and not 228.
+  plan.sample_chunks = plan.span;
+  if (kStepChunks % chunks.segment == 0 && chunks.group % kStepChunks == 0) plan.span = kStepChunks;
+
+  const int warps = is_specialised ? tuning::sampling_warps(plan.tile_n) : 8;
+  const int lines = in_registers ? tuning::kWeightStages * plan.tile_n : tuning::kStages * (kTileM + plan.tile_n);
   const auto bytes_with = [&](int64_t slots) {
-    return convolution::kStageAlignment + tuning::kStages * (kTileM + plan.tile_n) * kLineBytes +
+    return convolution::kStageAlignment + lines * kLineBytes +
            slots * (kTileM + warps) * table_entry_bytes(kChunkBytes / chunks.elements);
   };
   plan.streams = chunks.segment != chunks.group || shape.taps > tuning::kMostTapsKept ||
                  bytes_with(shape.taps) > gpu.shared_bytes_per_block;
-  plan.slots = plan.streams ? tuning::kStreamedSlots : shape.taps;
+  plan.slots = plan.streams ? tuning::streamed_slots(is_specialised, plan.sample_chunks) : shape.taps;
   plan.shared_bytes = static_cast<int>(bytes_with(plan.slots));
-  const int blocks = lesser(plan.is_specialised ? 1 : tuning::lockstep_blocks_per_sm(gpu.image.arch, plan.tile_n),
+  const int blocks = lesser(uses_wgmma ? 1 : tuning::lockstep_blocks_per_sm(gpu.image.arch, plan.tile_n),
                             gpu.shared_bytes_per_block / plan.shared_bytes);
   const int wave = gpu.multiprocessors * greater(blocks, 1);
   const auto left = static_cast<int>(plan.tiles % wave);
@@ -121,7 +150,7 @@ ForwardPlan plan_forward(const Problem& problem, bool allows_tf32, const Gpu& gp
               : has_wgmma(gpu)              ? "implicit GEMM, wgmma"
                                             : "implicit GEMM, mma";
   plan.kernel = ForwardKernel::tensor;
-  plan_tensor_cores(shape, chunks, gpu, plan);
+  plan_tensor_cores(shape, chunks, gpu, plan, refusals);
   return plan;
 }
 

@@ -16,7 +16,7 @@ inline const Variant kSortedVariant{"sorted_samples"};
 constexpr int kTileM = 128;
 constexpr int kStepChunks = kLineBytes / kChunkBytes;
 
-// A sample in the table of tile_sampler.cuh: four places and four weights.
+// A sample in the table of sample_table.cuh: four places and four weights.
 FATOPS_INLINE constexpr int table_entry_bytes(int64_t element_bytes) {
   return static_cast<int>(16 + 4 * element_bytes);
 }
@@ -40,6 +40,9 @@ struct Chunks {
 
 enum class ForwardKernel : uint8_t { direct, portable, cublas, tensor };
 
+// How the tensor cores get their samples. tensor_forward.cu has a kernel for each.
+enum class ForwardMainloop : uint8_t { lockstep, specialised, in_registers };
+
 struct ForwardPlan {
   const char* name;  // For FATOPS_LOG.
   ForwardKernel kernel;
@@ -50,7 +53,8 @@ struct ForwardPlan {
   int64_t tiles;
   int round;  // For cuBLAS, the output pixels whose columns are in memory at once.
   // The rest is for the tensor cores.
-  bool is_specialised;  // Whether some warps only sample and others only multiply.
+  ForwardMainloop mainloop;
+  int sample_chunks;  // Of a span, that lie in one offset group.
   int steps;
   int slots;     // The table's room, in samples for each row.
   bool streams;  // Whether the table is refilled along K. Otherwise it holds each tap once.

@@ -13,14 +13,23 @@ namespace fatops::detail::deformable::tuning {
 constexpr int kStripWidth = 64;
 // More stages leave less of the L1 cache for the corners: bevformer_stage3 takes 129 with 2 and 132 with 3.
 constexpr int kStages = 2;
+// Of the weight alone, where the samples stay in registers. bevformer_stage4 in TF32 takes 186 with 3 and 194 with 4.
+// That kernel takes 183 as it is, and 184 to 186 if its warpgroups take turns or interpolate during their own products.
+// With whole lines for eight lanes and shuffles into the fragments it takes 210, and through shared memory 207.
+constexpr int kWeightStages = 3;
+// In TF32, a layer of 256 channels at 32 x 32 has 4.4 of them. It takes 23.1 with 256 columns and 20.1 with 128.
+constexpr int kLeastStepsPerSmForWidestTile = 8;
 // The table holds every tap of a kernel up to 4 x 4. A larger one, or several offset groups, stream through these
-// slots. edvr takes 177 with 8 and 182 with 12.
+// slots. With 8 and 12, edvr in TF32 takes 208 and 200, and basicvsr, whose steps have 8 samples, 174 and 193. Other
+// images than sm_90a may have no room for 12.
 constexpr int kMostTapsKept = 16;
-constexpr int kStreamedSlots = 8;
+constexpr int streamed_slots(bool is_specialised, int sample_chunks) {
+  return is_specialised && sample_chunks > 1 ? 12 : 8;
+}
 // These two are what the registers allow. Loading a step ahead as well spills, and takes bevformer_stage3 in TF32 from
-// 219 to 242. Tiles of 256 outputs with 4 sampling warps take bevformer_stage4 in TF32 from 209 to 239.
+// 219 to 242. With 8 and 16 sampling warps, edvr takes 147 and 135.
 FATOPS_INLINE constexpr int lockstep_blocks_per_sm(int arch, int tile_n) { return tile_n <= 64 || arch == 90 ? 2 : 1; }
-FATOPS_INLINE constexpr int sampling_warps(int tile_n) { return tile_n <= 64 ? 16 : 8; }
+FATOPS_INLINE constexpr int sampling_warps(int tile_n) { return tile_n <= 128 ? 16 : 8; }
 
 // Split-K's costs, in steps of the mainloop. With the slices that they choose, and with none, bevformer_stage4 takes
 // 113 and 181, and centernet_32 takes 14.3 and 39. No other number of slices up to 8 was 3% quicker.

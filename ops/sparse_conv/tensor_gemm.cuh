@@ -125,11 +125,11 @@ class WarpMma : public StageLayout<Arithmetic, M, N, Layout> {
     for (int step = 0; step < S::kSteps; ++step) {
       uint32_t a[kFragmentsM][4];
 #pragma unroll
-      for (int i = 0; i < kFragmentsM; ++i) load_a(stage, step, first_row() + 16 * i, a[i]);
+      for (int i = 0; i < kFragmentsM; ++i) load_a(stage, step, 16 * i, a[i]);
 #pragma unroll
       for (int j = 0; j < kFragmentsN; j += 2) {
         uint32_t b[4];
-        load_b(stage, step, M + first_column() + 8 * j, b);
+        load_b(stage, step, 8 * j, b);
 #pragma unroll
         for (int index = 0; index < 2 * kFragmentsM; ++index) {
           const int i = index % kFragmentsM, second = index / kFragmentsM;
@@ -149,15 +149,15 @@ class WarpMma : public StageLayout<Arithmetic, M, N, Layout> {
 #pragma unroll
       for (int index = 0; index < 2 * kFragmentsM; ++index) {
         const int half = index / kFragmentsM, i = index % kFragmentsM;
-        load_a(stage, step + half, first_row() + 16 * i, a[half][i]);
+        load_a(stage, step + half, 16 * i, a[half][i]);
 #pragma unroll
         for (int word = 0; word < 4; ++word) a_pairs[half][i][word] = correction_of_a(a[half][i][word]);
       }
 #pragma unroll
       for (int j = 0; j < kFragmentsN; j += 2) {
         uint32_t b[2][4];
-        load_b(stage, step, M + first_column() + 8 * j, b[0]);
-        load_b(stage, step + 1, M + first_column() + 8 * j, b[1]);
+        load_b(stage, step, 8 * j, b[0]);
+        load_b(stage, step + 1, 8 * j, b[1]);
         float products[2 * kFragmentsM][4] = {};
 #pragma unroll
         for (int term = 0; term < 4; ++term) {
@@ -180,14 +180,22 @@ class WarpMma : public StageLayout<Arithmetic, M, N, Layout> {
   }
 
  private:
-  // Each eight lanes point `ldmatrix` to one quarter: upper rows, lower rows, and both again for the second half of K.
+  // A place in an MN-major stage, `step` steps of K and `across` elements on. A warp's part lies within one panel, so
+  // the move across commutes with the swizzle. Left to find that out, the compiler spends 120 instructions on a stage.
+  static __device__ __forceinline__ int moved(int place, int step, int across) {
+    static_assert(S::kTileK % (16 * kFragmentsM) == 0 && S::kTileK % (8 * kFragmentsN) == 0);
+    return (place ^ across * int{sizeof(T)}) + 16 * step * kLineBytes;
+  }
+
+  // `row` and `column` count from the warp's first. Each eight lanes point `ldmatrix` to one quarter: upper rows, lower
+  // rows, and both again for the second half of K.
   static __device__ __forceinline__ void load_a(const char* stage, int step, int row, uint32_t (&a)[4]) {
     const int lane = warp_lane();
     if constexpr (Layout == Major::k) {
-      ptx::load_matrices(a, stage + S::chunk_at(row + lane % 16, 2 * step + lane / 16));
+      ptx::load_matrices(a, stage + S::chunk_at(first_row() + row + lane % 16, 2 * step + lane / 16));
     } else {
-      ptx::load_matrices_transposed(
-          a, stage + S::element_at(16 * step + lane % 8 + lane / 16 * 8, row + lane / 8 % 2 * 8));
+      const int first = S::element_at(lane % 8 + lane / 16 * 8, first_row() + lane / 8 % 2 * 8);
+      ptx::load_matrices_transposed(a, stage + moved(first, step, row));
     }
   }
 
@@ -195,9 +203,11 @@ class WarpMma : public StageLayout<Arithmetic, M, N, Layout> {
   static __device__ __forceinline__ void load_b(const char* stage, int step, int column, uint32_t (&b)[4]) {
     const int lane = warp_lane();
     if constexpr (Layout == Major::k) {
-      ptx::load_matrices(b, stage + S::chunk_at(column + lane % 8 + lane / 16 * 8, 2 * step + lane / 8 % 2));
+      ptx::load_matrices(
+          b, stage + S::chunk_at(M + first_column() + column + lane % 8 + lane / 16 * 8, 2 * step + lane / 8 % 2));
     } else {
-      ptx::load_matrices_transposed(b, stage + S::element_at(16 * step + lane % 16, column + lane / 16 * 8));
+      const int first = S::element_at(lane % 16, M + first_column() + lane / 16 * 8);
+      ptx::load_matrices_transposed(b, stage + moved(first, step, column));
     }
   }
 };
@@ -235,6 +245,16 @@ class WarpgroupMma : public StageLayout<Arithmetic, M, N, Layout> {
             accumulators + column / 2, advanced(a, k_bytes), advanced(b, k_bytes + column * kLineBytes));
       }
     }
+    ptx::wgmma_commit();
+  }
+
+  // The same with A in registers, and so with a stage that holds only B.
+  __device__ __forceinline__ void multiply(const uint32_t (&a)[S::kSteps][4], const char* stage) {
+    const uint64_t b = descriptor(ptx::shared_address(stage));
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < S::kSteps; ++step)
+      ptx::wgmma<Element<Arithmetic>, N>(accumulators, a[step], advanced(b, step * 32));
     ptx::wgmma_commit();
   }
 

@@ -142,7 +142,19 @@ TEST_P(DeformConv, AsInADetector) {
 
 TEST_P(DeformConv, WithEachWidthOfTile) {
   run.context.allow_tf32 = true;
-  for (const int64_t outputs : {70, 260}) expect_matches_reference(Example({{1, 8, 3, 4}, outputs, 1, 1, {1, 3}}));
+  for (const int64_t outputs : {7, 70, 260}) {
+    const Example example({{1, 64, 3, 4}, outputs, 1, 1, {1, 3}});
+    expect_matches_reference(example);
+    for_each_variant({"narrow_tiles", "narrow_tiles,register_samples"},
+                     [&] { expect_matches_reference(example, false); });
+  }
+}
+
+// Each step has several samples of one tap, and the table is refilled.
+TEST_P(DeformConv, WithNarrowOffsetGroupsThatFillALine) {
+  run.context.allow_tf32 = true;
+  for (const int64_t offset_groups : {2, 8, 16})
+    expect_matches_reference(Example({{1, 64, 3, 4}, 5, 1, offset_groups}), false);
 }
 
 TEST_P(DeformConv, WithMoreChannelsThanAWarpTakesAtOnce) {
@@ -160,8 +172,10 @@ TEST_P(DeformConv, DepthwiseAndWithNoMaskOrBias) {
 
 TEST_P(DeformConv, NanAndInfinityReachOnlyWhatDependsOnThem) {
   for_each_variant({kSkipped}, [&] {
+    const auto in_input = [](Example& example) { put_non_finite(example.input, 1); };
+    expect_matches_reference(Example({{1, 64, 6, 7}, 4, 1, 1, {1, 2}}, in_input), false);
     const Layer layer{{1, 9, 6, 7}, 4};
-    expect_matches_reference(Example(layer, [](Example& example) { put_non_finite(example.input, 1); }), false);
+    expect_matches_reference(Example(layer, in_input), false);
     expect_matches_reference(Example(layer, [](Example& example) { put_non_finite(example.weight, 2); }), false);
     expect_matches_reference(Example(layer, [](Example& example) { put_non_finite(example.offset, 3); }));
   });
@@ -171,6 +185,7 @@ TEST_P(DeformConv, MatchesOnRandomProblems) {
   for_each_trial({kSkipped}, [&](Draw& draw) {
     Layer layer{{draw.between(1, 2), 0, 0, 0}, 0, draw.one_of({1, 1, 2}), draw.one_of({1, 1, 2, 3})};
     layer.input[1] = layer.groups * layer.offset_groups * draw.size(10);
+    if (layer.groups * layer.offset_groups <= 2 && draw.one_in(3)) layer.input[1] = layer.groups * 64;
     layer.outputs = layer.groups * draw.size(12);
     layer.is_modulated = !draw.one_in(4);
     for (int axis = 0; axis < 2; ++axis) {

@@ -41,6 +41,16 @@ TEST(DeformConvPlan, TheImageChoosesTheForwardKernel) {
   EXPECT_STREQ(forward_on(cards::h100(), layer(DType::f16, 128, 3, 32)).name, "direct");
 }
 
+TEST(DeformConvPlan, SamplesStayInRegistersForWholeLinesAndWideOrFewTiles) {
+  const auto mainloop = [](const Problem& problem) { return forward_on(cards::h100(), problem).mainloop; };
+  EXPECT_EQ(mainloop(layer(DType::f16, 256, 256, 256)), ForwardMainloop::in_registers);
+  EXPECT_EQ(mainloop(layer(DType::f16, 128, 64, 64)), ForwardMainloop::in_registers);
+  EXPECT_EQ(mainloop(layer(DType::f16, 256, 64, 64)), ForwardMainloop::specialised);
+  EXPECT_EQ(mainloop(layer(DType::f16, 256, 256, 256, 2)), ForwardMainloop::specialised);
+  EXPECT_EQ(mainloop(layer(DType::f16, 256, 96, 256)), ForwardMainloop::specialised);
+  EXPECT_EQ(mainloop(layer(DType::f32, 256, 256, 256)), ForwardMainloop::lockstep);
+}
+
 TEST(DeformConvPlan, OnlyTheTilesThatDoNotFillAWaveAreSplit) {
   const ForwardPlan plan = forward_on(cards::h100(), layer(DType::f16, 132, 256, 256));
   EXPECT_EQ(plan.tiles, 137);

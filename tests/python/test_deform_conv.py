@@ -71,6 +71,17 @@ def test_layers(device, dtype, channels, outputs, groups):
     check(operands(device, dtype, (2, channels, 7, 19), outputs, groups, padding=1), padding=1)
 
 
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize(("outputs", "offset_groups"), [(40, 1), (264, 1), (264, 4)])
+def test_more_tiles_than_a_gpu_runs_at_once(device, dtype, outputs, offset_groups):
+    given = operands(device, dtype, (2, 64, 90, 101), outputs, (1, offset_groups), padding=1)
+    with allowing_tf32(torch.backends.cudnn, True):
+        output = fatops.deform_conv2d(**given, padding=1)
+    expected = fatops.deform_conv2d(**{name: tensor.cpu().float() for name, tensor in given.items()}, padding=1)
+    torch.testing.assert_close(output.cpu().float(), expected, rtol=0, atol=1.5 * TF32_EPS * expected.abs().max())
+
+
 @pytest.mark.parametrize("seed", range(16))
 def test_random_problems(device, seed):
     draw = random.Random(seed)

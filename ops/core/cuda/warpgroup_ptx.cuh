@@ -41,23 +41,32 @@ __device__ __forceinline__ void wgmma_wait(float (&sums)[Count]) {
 #define FATOPS_NAMES_112 FATOPS_NAMES_96 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
 #define FATOPS_NAMES_128 FATOPS_NAMES_112 ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define FATOPS_SUMS_64(at) FATOPS_SUMS_16(at), FATOPS_SUMS_16((at) + 16), FATOPS_SUMS_16((at) + 32), FATOPS_SUMS_16((at) + 48)
-#define FATOPS_WGMMA(form, flags)                                                                                   \
+// The two operands come after the sums, so their numbers depend on N. `operands` picks from the five that follow.
+#define FATOPS_IN_SHARED(first, second, third, fourth, fifth) "%" #first ", %" #second
+#define FATOPS_IN_REGISTERS(first, second, third, fourth, fifth) "{%" #first ", %" #second ", %" #third ", %" #fourth "}, %" #fifth
+#define FATOPS_WGMMA(form, flags, operands, ...)                                                                    \
   if constexpr (N == 32) {                                                                                          \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n32" form " {" FATOPS_NAMES_16 "}, %16, %17, 1, 1, 1" flags ";"   \
-                 : FATOPS_SUMS_16(0) : "l"(a), "l"(b));                                                             \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n32" form " {" FATOPS_NAMES_16 "}, "                              \
+                 operands(16, 17, 18, 19, 20) ", 1, 1, 1" flags ";" : FATOPS_SUMS_16(0) : __VA_ARGS__);             \
   } else if constexpr (N == 64) {                                                                                   \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64" form " {" FATOPS_NAMES_32 "}, %32, %33, 1, 1, 1" flags ";"   \
-                 : FATOPS_SUMS_16(0), FATOPS_SUMS_16(16) : "l"(a), "l"(b));                                         \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64" form " {" FATOPS_NAMES_32 "}, "                              \
+                 operands(32, 33, 34, 35, 36) ", 1, 1, 1" flags ";"                                                 \
+                 : FATOPS_SUMS_16(0), FATOPS_SUMS_16(16) : __VA_ARGS__);                                            \
   } else if constexpr (N == 96) {                                                                                   \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n96" form " {" FATOPS_NAMES_48 "}, %48, %49, 1, 1, 1" flags ";"   \
-                 : FATOPS_SUMS_16(0), FATOPS_SUMS_16(16), FATOPS_SUMS_16(32) : "l"(a), "l"(b));                     \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n96" form " {" FATOPS_NAMES_48 "}, "                              \
+                 operands(48, 49, 50, 51, 52) ", 1, 1, 1" flags ";"                                                 \
+                 : FATOPS_SUMS_16(0), FATOPS_SUMS_16(16), FATOPS_SUMS_16(32) : __VA_ARGS__);                        \
   } else if constexpr (N == 128) {                                                                                  \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128" form " {" FATOPS_NAMES_64 "}, %64, %65, 1, 1, 1" flags ";"  \
-                 : FATOPS_SUMS_64(0) : "l"(a), "l"(b));                                                             \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128" form " {" FATOPS_NAMES_64 "}, "                             \
+                 operands(64, 65, 66, 67, 68) ", 1, 1, 1" flags ";" : FATOPS_SUMS_64(0) : __VA_ARGS__);             \
   } else {                                                                                                          \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n256" form " {" FATOPS_NAMES_128 "}, %128, %129, 1, 1, 1" flags   \
-                 ";" : FATOPS_SUMS_64(0), FATOPS_SUMS_64(64) : "l"(a), "l"(b));                                     \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n256" form " {" FATOPS_NAMES_128 "}, "                            \
+                 operands(128, 129, 130, 131, 132) ", 1, 1, 1" flags ";"                                            \
+                 : FATOPS_SUMS_64(0), FATOPS_SUMS_64(64) : __VA_ARGS__);                                            \
   }
+#define FATOPS_WGMMA_SHARED(form, flags) FATOPS_WGMMA(form, flags, FATOPS_IN_SHARED, "l"(a), "l"(b))
+#define FATOPS_WGMMA_REGISTERS(form, flags) \
+  FATOPS_WGMMA(form, flags, FATOPS_IN_REGISTERS, "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 // clang-format on
 
 // Starts sums (64 x N) += a * b over 32 bytes of K; floats are taken as TF32. The operands are
@@ -68,19 +77,36 @@ __device__ __forceinline__ void wgmma(float* sums, uint64_t a, uint64_t b) {
   static_assert(N == 32 || N == 64 || N == 96 || N == 128 || N == 256);
   if constexpr (std::is_same_v<T, float>) {
     static_assert(!Transposed);
-    FATOPS_WGMMA("k8.f32.tf32.tf32", "")
+    FATOPS_WGMMA_SHARED("k8.f32.tf32.tf32", "")
   } else if constexpr (std::is_same_v<T, Half> && Transposed) {
-    FATOPS_WGMMA("k16.f32.f16.f16", ", 1, 1")
+    FATOPS_WGMMA_SHARED("k16.f32.f16.f16", ", 1, 1")
   } else if constexpr (std::is_same_v<T, Half>) {
-    FATOPS_WGMMA("k16.f32.f16.f16", ", 0, 0")
+    FATOPS_WGMMA_SHARED("k16.f32.f16.f16", ", 0, 0")
   } else if constexpr (Transposed) {
-    FATOPS_WGMMA("k16.f32.bf16.bf16", ", 1, 1")
+    FATOPS_WGMMA_SHARED("k16.f32.bf16.bf16", ", 1, 1")
   } else {
-    FATOPS_WGMMA("k16.f32.bf16.bf16", ", 0, 0")
+    FATOPS_WGMMA_SHARED("k16.f32.bf16.bf16", ", 0, 0")
   }
 }
 
+// The same with A in registers, as `mma_16x8x16` or `mma_tf32_16x8x8` takes it. They must stay as they are until
+// `wgmma_wait`.
+template <typename T, int N>
+__device__ __forceinline__ void wgmma(float* sums, const uint32_t (&a)[4], uint64_t b) {
+  if constexpr (std::is_same_v<T, float>) {
+    FATOPS_WGMMA_REGISTERS("k8.f32.tf32.tf32", "")
+  } else if constexpr (std::is_same_v<T, Half>) {
+    FATOPS_WGMMA_REGISTERS("k16.f32.f16.f16", ", 0")
+  } else {
+    FATOPS_WGMMA_REGISTERS("k16.f32.bf16.bf16", ", 0")
+  }
+}
+
+#undef FATOPS_WGMMA_REGISTERS
+#undef FATOPS_WGMMA_SHARED
 #undef FATOPS_WGMMA
+#undef FATOPS_IN_REGISTERS
+#undef FATOPS_IN_SHARED
 #undef FATOPS_NAMES_128
 #undef FATOPS_NAMES_112
 #undef FATOPS_NAMES_96
