@@ -106,16 +106,19 @@ __device__ __forceinline__ int slices_of_list(int pairs, float slices_per_pair) 
 // tries one size of the reserve.
 __device__ __forceinline__ float slices_per_pair(const WeightProblem& problem, const PairSlices& slices) {
   constexpr int kTries = kWarpSize / 2;
-  const auto sum_over_lists = [&](auto sum, const auto& term) {
-#pragma unroll 7
-    for (int offset = warp_lane() % 2; offset < problem.volume; offset += 2) sum += term(problem.count(offset));
-    return sum_over_lanes(sum, 2);
-  };
-  const auto total = static_cast<float>(sum_over_lists(int64_t{0}, [](int pairs) { return pairs; }));
+  // The whole warp reads the counts at once here, so the tries below find them in the cache.
+  int64_t pairs = 0;
+#pragma unroll 4
+  for (int offset = warp_lane(); offset < problem.volume; offset += kWarpSize) pairs += problem.count(offset);
+  const auto total = static_cast<float>(sum_over_lanes(pairs));
   const int reserve = problem.volume - problem.volume * (warp_lane() / 2) / kTries;
   const float own =
       fminf(static_cast<float>(slices.most - reserve) / fmaxf(total, 1), 1.0F / tuning::kMinPairsPerSlice);
-  const int needed = sum_over_lists(0, [&](int pairs) { return slices_of_list(pairs, own); });
+  int needed = 0;
+#pragma unroll 7
+  for (int offset = warp_lane() % 2; offset < problem.volume; offset += 2)
+    needed += slices_of_list(problem.count(offset), own);
+  needed = sum_over_lanes(needed, 2);
   return __shfl_sync(kWholeWarp, own, __popc(__ballot_sync(kWholeWarp, needed <= slices.most)) - 1);
 }
 

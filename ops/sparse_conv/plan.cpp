@@ -243,8 +243,11 @@ WeightPlan plan_weight_gradient(const WeightProblem& problem, Math math, bool fo
   const bool is_quick =
       plan.kernel == WeightKernel::narrow ||
       (plan.kernel == WeightKernel::wide && size_of(problem.dtype) == 2 && tiles == 1 && plan.tile_n < 256);
-  if (follows_gather && is_quick && problem.capacity <= tuning::kMaxRowsPerSmForPartialWave * gpu.multiprocessors)
+  const bool is_small = problem.capacity <= tuning::kMaxRowsPerSmForPartialWave * gpu.multiprocessors;
+  if (follows_gather && is_quick && is_small)
     wave = wave * tuning::kPartialWavePercent / 100;
+  else if (plan.tile_m == kThinWeightTileM && size_of(problem.dtype) == 2 && is_small)
+    wave = wave * tuning::kThinWavePercent / 100;
   const int64_t entries = int64_t{problem.capacity} * problem.volume;
   if (plan.tile_n == 256 && !has_wgmma(gpu) && wave > 0) {
     const int64_t to_even_out = ceil_div(int64_t{tuning::kEvenSlicesPerList} * problem.volume, wave);

@@ -21,6 +21,9 @@ constexpr int kPortableWeightBlocksPerSm = 5;
 // 35.7 and 50.7 with 50%. The limit lies between one room and eight, where a whole wave is best.
 constexpr int kPartialWavePercent = 75;
 constexpr int kMaxRowsPerSmForPartialWave = 384;
+// A first layer's gather starts in the room that this leaves. On an H100, a sweep's 5x5x5 layer from 3 channels takes
+// 25.3, 24.7, 23.5 and 24.4 with 100, 75, 50 and 35%. In fp32 it gains nothing.
+constexpr int kThinWavePercent = 50;
 
 // As compute_80 code, layers of 64, 128 and 256 channels on a dense shell of 310,088 voxels take 356, 925 and 3,547
 // with staggered warps, and 368, 938 and 3,702 without.
