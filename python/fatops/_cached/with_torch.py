@@ -110,9 +110,12 @@ class CachedTensors(Cached):
 
     @staticmethod
     def is_capturing(array: Any) -> bool:
-        if not array.is_cuda or not raw_stream(array.get_device()):
+        device = array.get_device() if array.is_cuda else -1
+        if device < 0 or not raw_stream(device):
             return False
-        with torch.cuda.device(array.get_device()):
+        if device == torch.cuda.current_device():  # Entering a device takes several times as long.
+            return torch.cuda.is_current_stream_capturing()
+        with torch.cuda.device(device):
             return torch.cuda.is_current_stream_capturing()
 
     @staticmethod

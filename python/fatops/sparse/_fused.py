@@ -44,6 +44,7 @@ _NORM_FORWARD, _POINTWISE_FORWARD, _SEQUENTIAL_FORWARD = BatchNorm.forward, Poin
 _OUTPUT, _OUTPUT_AND_STATISTICS = (True, False, False), (True, False, True)
 _NO_TABLE = (None, None, False)
 # From this size a block's output is freed before its last convolution's gradients take memory, which costs a call.
+# A dense layer's gradients then go to cuBLAS.
 _MIN_ELEMENTS_TO_FREE_EARLY = 2**21
 
 
@@ -195,15 +196,25 @@ def _gradients(
         for_residual = shortcut is _LAST_LAYER or (shortcut is _INPUT and wanted[0])
         inputs: Any = (grad, convolved, call.statistics, output)
         attributes = (call.eps, *activation, call.frozen)
-        if operands is not None and (output is None or output.numel() < _MIN_ELEMENTS_TO_FREE_EARLY):
-            tables, flags = operands[1], (is_kept, for_weight, for_bias, for_residual, for_features, for_kernel)
-            addend, of_shortcut = (None, of_shortcut) if saved else (of_shortcut, None)
-            inputs += (features, kernel, addend, *tables[1:6], *attributes, tables[6], flags)
-            _, of_weight, of_bias, of_residual, grad, of_kernel = _native.run(TORCH, THROUGH_CONVOLUTION.index, inputs)
-        else:
+        frees_early = output is not None and output.numel() >= _MIN_ELEMENTS_TO_FREE_EARLY
+        if operands is None and convolved.numel() >= _MIN_ELEMENTS_TO_FREE_EARLY:
             inputs += (*attributes, (True, for_weight, for_bias, for_residual))
-            grad, of_weight, of_bias, of_residual = _native.run(TORCH, BACKWARD.index, inputs)
-            inputs = convolved = output = None
+            of_convolved, of_weight, of_bias, of_residual = _native.run(TORCH, BACKWARD.index, inputs)
+            frees_early = True
+        else:
+            tables, cells = (_identity(features), kernel[None]) if operands is None else (operands[1][1:], kernel)
+            addend, of_shortcut = (None, of_shortcut) if saved else (of_shortcut, None)
+            goes_on = (False, False) if frees_early else (for_features, for_kernel)
+            flags = (is_kept, for_weight, for_bias, for_residual, *goes_on)
+            inputs += (features, cells, addend, *tables[:5], *attributes, tables[5], flags)
+            of_convolved, of_weight, of_bias, of_residual, grad, of_kernel = _native.run(
+                TORCH, THROUGH_CONVOLUTION.index, inputs
+            )
+            if operands is None and of_kernel is not None:
+                of_kernel = of_kernel[0]
+        if frees_early:
+            grad = convolved if of_convolved is None else of_convolved
+            inputs = convolved = of_convolved = output = None
             grad, of_kernel = _convolution_gradients(
                 grad, features, kernel, operands, (for_features, for_kernel, False)
             )
@@ -211,8 +222,17 @@ def _gradients(
         if shortcut is not _NONE:
             grad, of_shortcut = (of_residual, grad) if shortcut is _LAST_LAYER else (grad, of_residual)
             output, shortcut = None, _NONE
-        del inputs, of_residual
+        del inputs, of_residual, of_convolved
     return (grad if of_shortcut is None else grad.add_(of_shortcut), None, *of_learned)
+
+
+def _identity(features: Tensor) -> tuple[Any, ...]:
+    """The backward tables of a kernel of one cell. They let a small dense layer take one call in place of four."""
+    count = len(features)
+    numbers = torch.arange(count + 1, dtype=torch.int32, device=features.device)
+    rows = numbers[:count]
+    pairs = rows[None]
+    return rows[:, None], rows, pairs, pairs, numbers[count:], False
 
 
 def _convolution_gradients(
