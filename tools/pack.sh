@@ -1,7 +1,5 @@
 # Part of ./dev: one archive of builds and their tests, for a GPU machine with no network and no compiler.
 
-max_pack_bytes=60000000
-
 # The C++ programs reach every build through the same interface, so the first build's serve them all.
 pack_programs() {
   local folder=$1 stage=$2 program
@@ -30,6 +28,5 @@ dev_pack() {
 
   tar --create --gzip --file "$archive" --exclude=__pycache__ --directory "$root/build" fatops-pack
   bytes=$(stat --format=%s "$archive")
-  ((bytes < max_pack_bytes)) || die "$archive must be under $max_pack_bytes bytes, got $bytes: pack fewer builds"
   say "wrote $archive ($((bytes / 1000000)) MB); unpack it and run: fatops-pack/run [BUILD]"
 }
