@@ -19,9 +19,11 @@ __global__ void __launch_bounds__(bands::kMostThreads, bands::blocks_per_sm(FATO
     const int skipped = static_cast<int>(start % kChunk), count = skipped + (bottom - top) * x.in;
     const float* const from = static_cast<const float*>(problem.input.elements.data) + (start - skipped);
     float* const band = dynamic_shared<float>();
-    for (int index = kChunk * block_thread(); index < count; index += kChunk * block_size())
-      ptx::copy_async(band + index, from + index, min(count - index, kChunk) * int{sizeof(float)});
+    for (int index = kChunk * block_thread(); index + kChunk <= count; index += kChunk * block_size())
+      ptx::copy_async(band + index, from + index, kChunk * sizeof(float));
     ptx::commit_copies();
+    // A whole chunk here could reach beyond the array.
+    if (block_thread() < count % kChunk) band[count - 1 - block_thread()] = from[count - 1 - block_thread()];
 
     // A lane loads one tap and the warp shares them.
     const float own =

@@ -83,7 +83,8 @@ void TargetTest::run_trial(unsigned seed, const std::function<void(Draw&)>& body
 void TargetTest::for_each_variant(const std::vector<std::string>& skips, const std::function<void()>& body) {
   const std::string outer = variable(kSkipVariants);
   std::vector<std::string> rounds{outer};
-  if (device().is_cuda()) rounds.insert(rounds.end(), skips.begin(), skips.end());
+  for (size_t index = 0; device().is_cuda() && index < skips.size(); ++index)
+    rounds.push_back(outer.empty() ? skips[index] : outer + "," + skips[index]);
   for (const std::string& skip : rounds) {
     SCOPED_TRACE(testing::Message() << kSkipVariants << "=" << skip);
     setenv(kSkipVariants, skip.c_str(), 1);

@@ -193,7 +193,7 @@ def test_tf32_follows_the_switch_of_convolutions(device):
         strict = check(given)["output"]
     with allowing_tf32(torch.backends.cudnn, True):
         rounded = check(given, eps=TF32_EPS)["output"]
-    has_tf32 = int("".join(filter(str.isdigit, fatops.selected_image(device=device).image))) >= 80
+    has_tf32 = torch.cuda.get_device_capability() >= (8, 0)  # An older image reaches it through cuBLAS.
     assert torch.equal(strict, rounded) != has_tf32
 
 

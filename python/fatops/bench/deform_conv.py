@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import importlib.util
-from typing import Callable, Iterator
+from typing import Callable
 
 import torch
 from torch import Tensor
@@ -14,7 +13,7 @@ from torch import Tensor
 import fatops
 from fatops.bench.cases import Case
 from fatops.bench.results import ORIGINAL, OURS, PLAIN
-from fatops.bench.workload import Cost, Implementation, Workload, allowing_tf32, size_in_bytes
+from fatops.bench.workload import Cost, Implementation, Workload, size_in_bytes
 from fatops.reference import deform_conv_with_torch
 
 _TAPS = 9
@@ -61,8 +60,3 @@ class DeformConv(Workload):
         times = 1 if pass_name == "forward" else 2
         moved = times * size_in_bytes(*self.operands) + outputs * input.element_size()
         return Cost(moved, times * 2 * outputs * weight[0].numel())
-
-    @contextlib.contextmanager
-    def settings(self) -> Iterator[None]:
-        with super().settings(), allowing_tf32(torch.backends.cudnn, self.case.dtype == "tf32"):
-            yield

@@ -109,7 +109,8 @@ def half_sparse_conv(coordinates: Tensor, weight: Tensor, also: Sequence[str]) -
     indices = coordinates[:, [0, 3, 2, 1]].contiguous()
     batch, *grid = (indices.amax(0) + 1).tolist()
     _, inputs, outputs = weight.shape
-    theirs = weight.permute(2, 0, 1).reshape(outputs, 3, 3, 3, inputs).contiguous()
+    theirs = weight.detach().permute(2, 0, 1).reshape(outputs, 3, 3, 3, inputs).contiguous()
+    theirs.requires_grad_()  # Within a peer's backward pass, a view says that it learns only if its base does.
     maps: dict[str, Any] = {}
 
     def adapt_spconv(spconv: Any) -> Callable[..., Tensor]:

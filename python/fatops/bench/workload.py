@@ -95,7 +95,8 @@ class Workload:
     def settings(self) -> Iterator[None]:
         """PyTorch's global switches as this case wants them."""
         with contextlib.ExitStack() as stack:
-            stack.enter_context(allowing_tf32(torch.backends.cuda.matmul, self.case.dtype == "tf32"))
+            for library in (torch.backends.cuda.matmul, torch.backends.cudnn):
+                stack.enter_context(allowing_tf32(library, self.case.dtype == "tf32"))
             if not self.threaded_autograd:
                 stack.enter_context(autograd_on_this_thread())
             if self.case.parameters.get("deterministic"):
