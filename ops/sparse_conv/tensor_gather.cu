@@ -47,6 +47,9 @@ class GatherConsumer {
  public:
   using Mma = TileMma<Arithmetic, kGatherTileM, N, Major::k>;
 
+  // Split TF32's stages are slow enough to hide every thread's own arrival. `wgmma` reads for whole warps.
+  static constexpr int kStageReaders = std::is_same_v<Arithmetic, SplitTf32> ? kTensorThreads : kTensorWarps;
+
   __device__ GatherConsumer(const GatherProblem& problem, GatherPipeline<N>& pipeline, int stages, int first_column)
       : problem_(problem), pipeline_(pipeline), stages_(stages), first_column_(first_column) {}
 
@@ -101,20 +104,21 @@ class GatherConsumer {
         } else {
           mma.wait();
         }
-        if (step > 0) ring.release(previous);
+        if (step > 0) ring.release_as_warp(previous);
         previous = at;
       } else {
         is_full = ring.is_full(stage_at_);
         if constexpr (std::is_same_v<Arithmetic, SplitTf32>) {
           if (is_wanted) mma.multiply_in_pairs_of_steps(stage);
+          ring.release(at);
         } else {
           if (is_wanted) mma.after_loads(stage);
+          ring.release_as_warp(at);
         }
-        ring.release(at);
       }
     }
     mma.wait();
-    if (kUsesWgmma && steps > 0) ring.release(previous);
+    if (kUsesWgmma && steps > 0) ring.release_as_warp(previous);
   }
 
   const GatherProblem& problem_;
@@ -143,7 +147,7 @@ __global__ void __launch_bounds__(kGatherThreads, (kBlocksPerSm<Arithmetic, N>))
     auto& pipeline = *dynamic_shared<GatherPipeline<N>>();
     const unsigned tiles_n = ceil_div(problem.n, N);
     const auto first_column = static_cast<int>(blockIdx.x % tiles_n * N);
-    pipeline.init();
+    pipeline.init(Consumer::kStageReaders);
     pipeline.scheduler.start(schedule, tiles_n);
     if (pipeline.scheduler.tile_of(schedule.plan, 0) < 0) return pdl_wait();
     // The shuffle shows the compiler that a warp does not diverge here.
