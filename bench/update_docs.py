@@ -30,6 +30,7 @@ MODELS = [
 OPERATORS = [
     ("Deformable attention, encoder, fp32", "deform_attn/encoder_local/fp32"),
     ("DCNv4, 64 channels at 56², fp16", "dcn/v4_t_56/fp16"),
+    ("Deformable convolution, BEVFormer's stage 3, TF32", "deform_conv/bevformer_stage3/tf32"),
     ("`bias_act`, 32 channels at 1024², fp16", "bias_act/32x1024/fp16"),
     ("`upfirdn2d`, blur of 32 channels at 1024², fp16", "upfirdn2d/g_blur_32x1024/fp16"),
     ("`filtered_lrelu`, StyleGAN3-R's layer 7, fp16", "filtered_lrelu/r_layer07/fp16"),
