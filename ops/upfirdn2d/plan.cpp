@@ -53,6 +53,8 @@ const char* obstacle_to_strips(const Problem& problem, bool contiguous) {
 // Of the contiguous problems that the strips take, those on which the bands are faster.
 bool suits_bands(const Problem& problem, const Gpu& gpu) {
   const Axis& x = problem.x;
+  // A band counts its elements in 32 bits, from a row that may lie as far above the plane as the padding goes.
+  if (problem.y.pad > INT32_MAX / bands::kMostThreads) return false;
   return gpu.image.arch >= kBandsArch && problem.dtype == DType::f32 && x.up == x.down && x.out % 4 != 0 &&
          greater(x.in, x.out) <= bands::kMostThreads && is_aligned(problem.input.elements.data, 16);
 }

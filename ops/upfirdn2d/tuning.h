@@ -60,7 +60,7 @@ constexpr int kFp32DownSteps = 11;
 namespace bands {
 
 constexpr int kMostThreads = 256;
-// Or 0 for no bound. With 32 registers d_blur_512x64 takes 27.8 us, and with 40 it takes 28.8.
+// Or 0 for no bound. It keeps the kernel at 32 registers and not 48. Its gain has not been measured alone.
 FATOPS_INLINE constexpr int blocks_per_sm(int arch) { return arch == 90 ? 8 : 0; }
 constexpr int kThreadRows = 22;  // With 11, 17 and 33, d_blur_512x64 takes 14%, 1% and 1% longer.
 

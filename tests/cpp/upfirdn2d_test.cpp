@@ -54,6 +54,8 @@ TEST_P(Upfirdn2d, BlursPlanesOfSeveralBandsWithAnyPadding) {
     expect_matches_reference({1, 2, 53, 129}, {4, 4}, {{1, 1, 2, 2}, {1, 1, 2, 2}});
     expect_matches_reference({1, 2, 9, 141}, {4}, {{1, 1, -6, 5}, {1, 1, 30, 27}});
     expect_matches_reference({1, 1, 70, 133}, {4, 4}, {{1, 1, 9, -8}, {1, 1, -31, 2}});
+    expect_matches_reference({1, 1, 9, 200}, {4, 4}, {{1, 1, 2, 2}, {1, 1, 1 << 24, 2 - (1 << 24)}});
+    expect_matches_reference({1, 1, 9, 255}, {4, 4}, {{1, 1, 1, 1}, {1, 1, (1 << 23) - 1, 4 - (1 << 23)}});
   });
 }
 
