@@ -142,6 +142,7 @@ TEST_P(DeformConv, AsInADetector) {
 
 TEST_P(DeformConv, WithEachWidthOfTile) {
   run.context.allow_tf32 = true;
+  for (const int64_t outputs : {70, 260}) expect_matches_reference(Example({{1, 8, 3, 4}, outputs, 1, 1, {1, 3}}));
   for (const int64_t outputs : {7, 70, 260}) {
     const Example example({{1, 64, 3, 4}, outputs, 1, 1, {1, 3}});
     expect_matches_reference(example);
