@@ -39,18 +39,6 @@ __global__ void __launch_bounds__(kTensorThreads, tuning::lockstep_blocks_per_sm
   }
 }
 
-// For the whole block. A stage is filled after `fillers` arrivals, and freed by each warp that multiplies.
-template <int Stages>
-__device__ __forceinline__ void init_ring(ptx::Mbarrier (&filled)[Stages], int fillers,
-                                          ptx::Mbarrier (&freed)[Stages]) {
-  if (block_thread() < Stages) {
-    ptx::mbarrier_init(filled[block_thread()], fillers);
-    ptx::mbarrier_init(freed[block_thread()], kTensorWarps);
-    ptx::fence_proxy_async();
-  }
-  __syncthreads();
-}
-
 // Two warpgroups only multiply, and the others only sample. A block stays for every `gridDim.x`-th job, so the next
 // job's sampling overlaps the stores of the last.
 template <typename Arithmetic, int N>
@@ -60,11 +48,12 @@ __global__ void __launch_bounds__(kTensorThreads + kWarpSize * tuning::sampling_
   if constexpr (ptx::kHasWgmma) {
     using Mma = ForwardMma<Arithmetic, N>;
     constexpr int kSamplingWarps = tuning::sampling_warps(N);
-    __shared__ ptx::Mbarrier filled[tuning::kStages], freed[tuning::kStages];
+    __shared__ RingBarriers<tuning::kStages> ring;
     char* const stages = ptx::aligned_dynamic_shared();
-    init_ring(filled, kSamplingWarps + 1, freed);
+    ring.init_for_bulk_copies(kSamplingWarps + 1, kTensorWarps);
+    __syncthreads();
     const auto first_job = static_cast<int>(blockIdx.x), blocks = static_cast<int>(gridDim.x);
-    RingPosition ring;
+    RingPosition at;
     if (block_warp() < kTensorWarps) {
       ptx::raise_registers<N == 256 ? 160 : 96>();
       FATOPS_KEEP_LOOP
@@ -73,13 +62,13 @@ __global__ void __launch_bounds__(kTensorThreads + kWarpSize * tuning::sampling_
         start_job(gemm, launch, Job<N>(gemm, launch, index), mma);
         FATOPS_KEEP_LOOP
         for (int steps = Job<N>(gemm, launch, index).steps; steps > 0; --steps) {
-          ptx::mbarrier_wait(filled[ring.slot], ring.lap);
+          ring.wait_until_full(at);
           // This fence waits for the thread's loads, so it is here and not among those that sample.
           ptx::fence_proxy_async();
-          mma.template before_loads<N == 256 ? 128 : 64>(stages + ring.slot * Mma::kStageBytes);
+          mma.template before_loads<N == 256 ? 128 : 64>(stages + at.slot * Mma::kStageBytes);
           mma.wait();
-          if (warp_lane() == 0) ptx::mbarrier_arrive(freed[ring.slot]);
-          ring.advance(tuning::kStages);
+          if (warp_lane() == 0) ring.release(at);
+          at.advance(tuning::kStages);
         }
         finish_job<Arithmetic>(gemm, launch, Job<N>(gemm, launch, index), mma);
       }
@@ -94,15 +83,15 @@ __global__ void __launch_bounds__(kTensorThreads + kWarpSize * tuning::sampling_
         const char* b = job.weight(gemm, launch);
         FATOPS_KEEP_LOOP
         for (int step = 0; step < job.steps; ++step, b += ptrdiff_t{N} * kLineBytes) {
-          char* const stage = stages + ring.slot * Mma::kStageBytes;
+          char* const stage = stages + at.slot * Mma::kStageBytes;
           sampler.template sample<kWarpSize / kSamplingWarps>(stage, [&] {
-            ptx::mbarrier_wait(freed[ring.slot], ring.lap ^ 1);
+            ring.wait_until_empty(at);
             if (block_thread() == kTensorThreads)
-              ptx::copy_bulk(stage + kTileM * kLineBytes, b, N * kLineBytes, filled[ring.slot]);
+              ring.fill_by_bulk_copy(at, stage + kTileM * kLineBytes, b, N * kLineBytes);
           });
           __syncwarp();
-          if (warp_lane() == 0) ptx::mbarrier_arrive(filled[ring.slot]);
-          ring.advance(tuning::kStages);
+          if (warp_lane() == 0) ring.fill(at);
+          at.advance(tuning::kStages);
         }
       }
       pdl_launch_dependents();
@@ -119,18 +108,19 @@ __global__ void __launch_bounds__(kTensorThreads, 1)
   if constexpr (ptx::kHasWgmma) {
     using Mma = ForwardMma<Arithmetic, N>;
     constexpr int kStages = tuning::kWeightStages, kStageBytes = N * kLineBytes;
-    __shared__ ptx::Mbarrier filled[kStages], freed[kStages];
+    __shared__ RingBarriers<kStages> ring;
     char* const stages = ptx::aligned_dynamic_shared();
-    init_ring(filled, 1, freed);
+    ring.init_for_bulk_copies(1, kTensorWarps);
+    __syncthreads();
     const Job<N> job(gemm, launch, static_cast<int>(blockIdx.x));
     FragmentSampler<Arithmetic> sampler(gemm, launch.table, stages + kStages * kStageBytes, job.tile, job.first_step);
     const char* const b = job.weight(gemm, launch);
-    RingPosition ring, filling;
+    RingPosition at, filling;
     const auto copy_b = [&](int step) {
       if (block_thread() == 0 && step < job.steps) {
-        ptx::mbarrier_wait(freed[filling.slot], filling.lap ^ 1);
-        ptx::copy_bulk(stages + filling.slot * kStageBytes, b + ptrdiff_t{step} * kStageBytes, kStageBytes,
-                       filled[filling.slot]);
+        ring.wait_until_empty(filling);
+        ring.fill_by_bulk_copy(filling, stages + filling.slot * kStageBytes, b + ptrdiff_t{step} * kStageBytes,
+                               kStageBytes);
       }
       __syncwarp();
       filling.advance(kStages);
@@ -143,12 +133,12 @@ __global__ void __launch_bounds__(kTensorThreads, 1)
     for (int step = 0; step < job.steps; ++step) {
       uint32_t a[Mma::kSteps][4];
       sampler.sample(a, step + 1 == job.steps);
-      ptx::mbarrier_wait(filled[ring.slot], ring.lap);
-      mma.multiply(a, stages + ring.slot * kStageBytes);
+      ring.wait_until_full(at);
+      mma.multiply(a, stages + at.slot * kStageBytes);
       copy_b(step + kStages - 1);
       mma.wait();
-      if (warp_lane() == 0) ptx::mbarrier_arrive(freed[ring.slot]);
-      ring.advance(kStages);
+      if (warp_lane() == 0) ring.release(at);
+      at.advance(kStages);
     }
     pdl_launch_dependents();
     finish_job<Arithmetic>(gemm, launch, job, mma);

@@ -9,33 +9,6 @@ namespace fatops::detail::convolution {
 constexpr int kProducerWarps = kProducerThreads / kWarpSize;
 constexpr int kProducerRows = kGatherTileM / kProducerWarps;
 
-// Each thread arrives for itself where that costs no time. One lane's arrival after `__syncwarp` is right too, but
-// compute-sanitizer's racecheck then reports hazards in some tiles.
-template <int Slots>
-class RingBarriers {
- public:
-  __device__ __forceinline__ void init(int slot, int readers) {
-    ptx::mbarrier_init(full_[slot], kProducerThreads);
-    ptx::mbarrier_init(empty_[slot], readers);
-  }
-
-  __device__ __forceinline__ void wait_until_empty(RingPosition at) { ptx::mbarrier_wait(empty_[at.slot], at.lap ^ 1); }
-  __device__ __forceinline__ void wait_until_full(RingPosition at) { ptx::mbarrier_wait(full_[at.slot], at.lap); }
-  __device__ __forceinline__ bool is_full(RingPosition at) { return ptx::mbarrier_test(full_[at.slot], at.lap); }
-
-  __device__ __forceinline__ void fill_by_copies(RingPosition at) { ptx::mbarrier_arrive_after_copies(full_[at.slot]); }
-  __device__ __forceinline__ void fill(RingPosition at) { ptx::mbarrier_arrive(full_[at.slot]); }
-  __device__ __forceinline__ void release(RingPosition at) { ptx::mbarrier_arrive(empty_[at.slot]); }
-  __device__ __forceinline__ void release_as_warp(RingPosition at) {
-    __syncwarp();
-    if (warp_lane() == 0) release(at);
-  }
-
- private:
-  ptx::Mbarrier full_[Slots];
-  ptx::Mbarrier empty_[Slots];
-};
-
 // A tile under one pass of offsets.
 struct alignas(kChunkBytes) TileNote {
   unsigned present[kProducerWarps];  // The offsets that some row of each producer warp has.
@@ -67,10 +40,11 @@ struct alignas(kChunkBytes) GatherPipeline {
   RingBarriers<kMaxGatherStages> stage_ring;
   TileScheduler scheduler;
 
-  // For the whole block, before a barrier.
+  // For the whole block, before a barrier. Each thread arrives for itself where that costs no time. One lane's arrival
+  // after `__syncwarp` is right too, but compute-sanitizer's racecheck then reports hazards in some tiles.
   __device__ __forceinline__ void init(int stage_readers) {
-    if (block_thread() < kTilesInFlight) note_ring.init(block_thread(), kTensorThreads);
-    if (block_thread() < kMaxGatherStages) stage_ring.init(block_thread(), stage_readers);
+    note_ring.init(kProducerThreads, kTensorThreads);
+    stage_ring.init(kProducerThreads, stage_readers);
   }
 
   __device__ __forceinline__ int* neighbors(int offset) {

@@ -11,6 +11,11 @@ Array = Any
 """A NumPy, CuPy or PyTorch array."""
 
 
+def is_tensor(value: Any) -> bool:
+    """By an attribute, not through sys.modules: torch.compile would walk that while its own imports change it."""
+    return hasattr(value, "is_quantized")
+
+
 def expect_rank(name: str, array: Any, rank: int, axes: str) -> None:
     if array.ndim != rank:
         raise ValueError(f"{name} must have shape {axes}, got {list(array.shape)}")

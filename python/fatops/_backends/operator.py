@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
+from fatops._arguments import is_tensor
 from fatops._backends.base import Backend
 from fatops._backends.description import Definition
 from fatops._backends.ndarrays import ndarray_backend, run_on_ndarrays
 
-# A tensor is known by an attribute, not through sys.modules: torch.compile would walk that while its own imports change
-# it. And PyTorch's back end is loaded by an import statement, the one lazy way that torch.compile can follow.
+# PyTorch's back end is loaded by an import statement, the one lazy way that torch.compile can follow.
 
 
 def backend_of(name: str, array: Any) -> Backend:
-    if hasattr(array, "is_quantized"):
+    if is_tensor(array):
         from fatops._backends.pytorch import TORCH
 
         if isinstance(array, TORCH.array_type):
@@ -24,7 +24,7 @@ def backend_of(name: str, array: Any) -> Backend:
 class Operator(Definition):
     def __call__(self, *arguments: Any) -> Any:
         """Returns the output, or a tuple of them, in the library of the first argument."""
-        if hasattr(arguments[0], "is_quantized"):
+        if hasattr(arguments[0], "is_quantized"):  # `is_tensor`, without the cost of a call.
             from fatops._backends.pytorch import call
 
             return call(self, *arguments)

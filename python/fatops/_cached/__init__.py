@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from fatops._arguments import is_tensor
 from fatops._cached.host import Cached
 from fatops._cached.with_cupy import CachedCupy
 
@@ -16,7 +17,7 @@ __all__ = ["Cached", "cache_type"]
 
 def cache_type(array: Any) -> type[Cached]:
     """The class for arrays of this one's library."""
-    if hasattr(array, "is_quantized"):
+    if is_tensor(array):
         from fatops._cached.with_torch import CachedTensors
 
         return CachedTensors

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
-from fatops._arguments import Array, as_finite
+from fatops._arguments import Array, as_finite, is_tensor
 from fatops._backends.description import Result, like
 from fatops._backends.operator import Operator
 
@@ -83,7 +83,7 @@ def _tables(value: Array, shapes: Any, starts: Any, points: Any) -> tuple[Any, .
 
 
 def _is_like(table: Any, value: Array) -> bool:
-    return type(table) is type(value) or (hasattr(table, "is_quantized") and hasattr(value, "is_quantized"))
+    return type(table) is type(value) or (is_tensor(table) and is_tensor(value))
 
 
 def _items(name: str, table: Any) -> tuple[Any, ...]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from numpy import ndarray
 
-from fatops._arguments import Array, as_float, as_int, expect_impl, frozen
+from fatops._arguments import Array, as_float, as_int, expect_impl, frozen, is_tensor
 from fatops._backends.description import Result, is_channels_last, widened
 from fatops._backends.operator import Operator
 from fatops._ops.bias_act import bias_act
@@ -58,7 +58,7 @@ def filtered_lrelu(
 
 def _is_bias_act(x: Array, b: Any, up: Any, down: Any, padding: Any, gain: Any, slope: Any) -> bool:
     sides = padding if isinstance(padding, (list, tuple)) else [padding]
-    if any(hasattr(item, "is_quantized") for item in (up, down, *sides)):  # A tracer must see where they came from.
+    if any(is_tensor(item) for item in (up, down, *sides)):  # A tracer must see where they came from.
         return False
     if as_int("up", up) != 1 or as_int("down", down) != 1 or parse_padding(padding) != (0, 0, 0, 0):
         return False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from fatops._arguments import Array
+from fatops._arguments import Array, is_tensor
 from fatops._ops import modulation_kernels as _modulation_kernels  # noqa: F401 (every operator is defined at import)
 
 
@@ -45,7 +45,7 @@ def modulated_conv2d(
         input_gain: A tensor of shape [], which multiplies the weights after demodulation.
         act, alpha, gain, clamp: As for `bias_act`.
     """
-    if not hasattr(x, "is_quantized"):
+    if not is_tensor(x):
         raise TypeError(f"x must be a PyTorch tensor, got {type(x).__name__}")
     from fatops._ops.modulated_layer import whole_layer
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from fatops._arguments import Array
+from fatops._arguments import Array, is_tensor
 from fatops._backends.description import Result
 from fatops._backends.operator import Operator
 from fatops._cached import cache_type
@@ -54,7 +54,7 @@ def expect_counts(name: str, counts: Array, rows: int) -> list[int]:
 
 
 def _can_read(array: Array) -> bool:
-    if hasattr(array, "is_quantized"):
+    if is_tensor(array):
         from fatops._backends import tracing
 
         if tracing.is_compiling() or not array.is_cuda or tracing.is_transforming() or tracing.hides_values(array):

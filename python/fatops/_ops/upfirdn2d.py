@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-import sys
 from typing import Any
 
 import numpy as np
 
-from fatops._arguments import Array, as_finite, as_float, as_ints, expect_impl, frozen
+from fatops._arguments import Array, as_finite, as_float, as_ints, expect_impl, frozen, is_tensor
 from fatops._backends.description import Result, is_channels_last, widened
 from fatops._backends.operator import Operator, backend_of
 
@@ -96,7 +95,6 @@ def setup_filter(
         gain: The gain that the filter should have when it is applied.
         separable: Keeps a 1-D filter so, instead of taking its outer product. By default, from 8 taps on.
     """
-    is_tensor = "torch" in sys.modules and isinstance(f, sys.modules["torch"].Tensor)
     values = f.tolist() if hasattr(f, "tolist") else f
     try:
         taps = np.array(1 if f is None else values, dtype=np.float32, ndmin=1)
@@ -107,7 +105,7 @@ def setup_filter(
         raise ValueError(f"f must be finite in float32, got {taps[~np.isfinite(taps)][0]}")
     if separable and taps.ndim == 2:
         raise ValueError(f"f must be 1-D to be separable, got shape {list(taps.shape)}")
-    if is_tensor and f.requires_grad:  # The same steps on the tensor itself keep its gradient.
+    if is_tensor(f) and f.requires_grad:  # The same steps on the tensor itself keep its gradient.
         taps = f.float().reshape(taps.shape)
     if taps.ndim == 1 and not (len(taps) >= 8 if separable is None else separable):
         taps = taps[:, None] * taps
@@ -122,7 +120,7 @@ def setup_filter(
     if flip_filter:
         taps = taps.reshape(-1)[list(range(len(taps.reshape(-1))))[::-1]].reshape(taps.shape)
     taps = taps * gain ** (taps.ndim / 2)
-    if device is None and not is_tensor:
+    if device is None and not is_tensor(f):
         return taps
     import torch
 
@@ -167,7 +165,7 @@ def centred_padding(padding: Any, f: Array | None, factors: tuple[int, int], dir
     if type(padding) is not int:
         # A tracer must see that the padding came from a tensor, or it would keep the example's for every input.
         items = padding if isinstance(padding, (list, tuple)) else [padding]
-        left += sum((item - item).sum() for item in items if hasattr(item, "is_quantized"))
+        left += sum((item - item).sum() for item in items if is_tensor(item))
     (width, height), (along_x, along_y) = filter_size(f), factors
     return (
         left + (width + direction * (along_x - 1)) // 2,
@@ -179,7 +177,7 @@ def centred_padding(padding: Any, f: Array | None, factors: tuple[int, int], dir
 
 def upsampling_gain(gain: Any, factors: tuple[int, int]) -> Any:
     """`gain` times what keeps the brightness. A tensor stays one, so that a tracer sees where it came from."""
-    return (gain.double() if hasattr(gain, "is_quantized") else as_float("gain", gain)) * factors[0] * factors[1]
+    return (gain.double() if is_tensor(gain) else as_float("gain", gain)) * factors[0] * factors[1]
 
 
 def beside(x: Array, f: Any) -> Any:

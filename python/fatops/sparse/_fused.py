@@ -186,7 +186,12 @@ _apply = direct_apply(fatops_sparse_conv_batch_norm)
 def _gradients(
     grad: Any, saved: list[Any], layers: list[Layer], shortcut: Shortcut, wanted: Sequence[bool], is_kept: bool
 ) -> tuple[Any, ...]:
-    """Empties `saved`. Unless the graph `is_kept`, the convolved features give way to their gradient."""
+    """Goes back through the layers and empties `saved`, which is therefore empty when the first layer's turn comes.
+
+    A layer usually takes one call, through its norm and on through its convolution. A large one stops between the two,
+    so that what only the norm needed is freed first. Unless the graph `is_kept`, the convolved features give way to
+    their gradient.
+    """
     output, of_shortcut = saved.pop(), None
     of_learned: tuple[Any, ...] = ()
     for _, operands, call, activation in reversed(layers):
@@ -203,6 +208,7 @@ def _gradients(
             frees_early = True
         else:
             tables, cells = (_identity(features), kernel[None]) if operands is None else (operands[1][1:], kernel)
+            # The first layer's kernel adds the shortcut's gradient to that of the block's input.
             addend, of_shortcut = (None, of_shortcut) if saved else (of_shortcut, None)
             goes_on = (False, False) if frees_early else (for_features, for_kernel)
             flags = (is_kept, for_weight, for_bias, for_residual, *goes_on)
@@ -219,7 +225,7 @@ def _gradients(
                 grad, features, kernel, operands, (for_features, for_kernel, False)
             )
         of_learned = (of_kernel, of_weight, of_bias, *of_learned)
-        if shortcut is not _NONE:
+        if shortcut is not _NONE:  # Only the last layer has a residual.
             grad, of_shortcut = (of_residual, grad) if shortcut is _LAST_LAYER else (grad, of_residual)
             output, shortcut = None, _NONE
         del inputs, of_residual, of_convolved
