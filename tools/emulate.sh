@@ -15,6 +15,10 @@ dev_emulate() {
   cmake -S "$root" -B "$folder" -G Ninja --log-level=WARNING -DFATOPS_CUDA_ARCHS=none -DFATOPS_BUILD_TESTS=ON \
     -DFATOPS_EMULATED_ARCH="$arch" -DFATOPS_WARNINGS_AS_ERRORS="$(on_if is_pinned)"
   cmake --build "$folder" --target fatops_emulated_tests --parallel "$(parallel_jobs)"
+  if [[ $* != *--gtest_filter* ]]; then
+    local -x FATOPS_EMULATED_LAUNCHES=$folder/launched.txt
+    rm -f "$FATOPS_EMULATED_LAUNCHES"
+  fi
   for order in ${FATOPS_EMULATED_ORDER:-forward reverse}; do
     FATOPS_EMULATED_ORDER=$order "$folder/tests/emulator/fatops_emulated_tests" --gtest_filter='Gpu/*:Emulator*' "$@" \
       &>"$folder/$order.log" &

@@ -61,7 +61,16 @@ step_synccheck() { sanitize synccheck; }
 step_python() { (cd "$here" && "$python" -m pytest --quiet --numprocesses auto --maxprocesses 8); }
 
 # One process, since these tests take the GPU's whole memory and time it.
-step_stress() { (cd "$here" && "$python" -m pytest --quiet -m stress tests/python/stress); }
+stress() { (cd "$here" && "$python" -m pytest --quiet -m stress tests/python/stress "$@"); }
+
+# The later runs reach the kernels that a GPU with tensor cores, and a machine with cuBLAS, would not choose.
+step_stress() {
+  local skipped
+  stress || return
+  for skipped in tensor_cores tensor_cores,cublas; do
+    FATOPS_SKIP_VARIANTS=$skipped stress -k '(beyond or each_thread) and (conv or filtered_lrelu)' || return
+  done
+}
 
 step_bench() {
   local program

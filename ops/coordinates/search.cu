@@ -6,6 +6,7 @@
 #include "coordinates/host_tables.cuh"
 #include "coordinates/problem.h"
 #include "core/cuda/sort.cuh"
+#include "core/variants.h"
 #include "fatops/coordinates.h"
 
 namespace fatops::detail::coordinates {
@@ -129,6 +130,7 @@ __global__ void __launch_bounds__(kThreads)
 // On an H200, in us without / with a filter, which takes 2 to 7 more to fill: 57 / 43 for 41,000 rows and 125 offsets,
 // 137 / 91 for 332,000 rows and 27 offsets, and 59 / 53 for 142,000.
 constexpr int64_t kMinFilteredLookups = int64_t{1} << 21;
+const Variant kFewLookups{"few_lookups"};  // Those that are too few to be worth a filter.
 
 // The filters of a batch's searches, in one array. A search that is quicker without has none.
 class CellFilters {
@@ -137,9 +139,8 @@ class CellFilters {
     for (size_t index = 0; index < filters_.size(); ++index) {
       const SearchProblem& problem = batch.searches[index];
       const int64_t lookups = problem.rows.room * problem.volume;
-      if (problem.columns != 4 || problem.stride != nullptr || problem.volume <= kWarpSize / 2 ||
-          lookups < greater(kMinFilteredLookups, 8 * problem.key_rows))
-        continue;
+      if (problem.columns != 4 || problem.stride != nullptr || problem.volume <= kWarpSize / 2) continue;
+      if (lookups < greater(kMinFilteredLookups, 8 * problem.key_rows) && !kFewLookups.is_skipped()) continue;
       uint32_t steps = 1U << 31;
       for (int at = 0; at < 3 * problem.volume; ++at) steps |= static_cast<uint32_t>(problem.displacements[at]);
       filters_[index] = {nullptr, log2_ceil(coordinate_table_size(greater<int64_t>(problem.key_rows, 1))),

@@ -6,6 +6,7 @@ namespace fatops::detail::deform_attn {
 namespace {
 
 const Variant kAtOnce{"at_once"};
+const Variant kFewQueries{"few_queries"};  // Those that are too few for `many_queries` to be faster.
 const Variant kManyQueries{"many_queries"};
 const Variant kWindow{"window"};
 const Variant kByCell{"by_cell"};
@@ -102,8 +103,8 @@ bool takes_head_dim_32(const Problem& problem, Refusals& refusals) {
 }
 
 bool takes_many_queries(const Problem& problem, const Gpu& gpu, Refusals& refusals) {
-  return problem.items() >= gpu.multiprocessors * many_queries::kLeastItemsPerSm &&
-         refusals.admits(kManyQueries, obstacle_to_many_queries(problem));
+  const bool are_few = problem.items() < gpu.multiprocessors * many_queries::kLeastItemsPerSm;
+  return (!are_few || kFewQueries.is_skipped()) && refusals.admits(kManyQueries, obstacle_to_many_queries(problem));
 }
 
 bool takes_window_by_cell(const Problem& problem, Refusals& refusals) {

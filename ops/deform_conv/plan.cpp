@@ -5,8 +5,8 @@ namespace {
 
 using convolution::has_wgmma;
 
-const Variant kNarrowTiles{"narrow_tiles"};
 const Variant kRegisterSamples{"register_samples"};
+const Variant kFewSamples{"few_samples"};  // Those that are too few to be worth sorting.
 
 // The slices with which the tiles that are left after the whole waves end soonest.
 int count_slices(int tiles, int tile_n, int wave, int steps) {
@@ -57,7 +57,7 @@ int choose_tile_n(const Shape& shape, int steps, bool uses_wgmma, const Gpu& gpu
   const int64_t all_steps =
       int64_t{ceil_div(shape.out_pixels(), kTileM)} * shape.groups * ceil_div(outputs, 256) * steps;
   const bool is_small = all_steps < int64_t{tuning::kLeastStepsPerSmForWidestTile} * gpu.multiprocessors;
-  return is_small && refusals.admits(kNarrowTiles, nullptr) ? 128 : 256;
+  return is_small && refusals.admits(convolution::kNarrowTilesVariant, nullptr) ? 128 : 256;
 }
 
 const char* obstacle_to_registers(const Shape& shape, const Chunks& chunks, const ForwardPlan& plan, const Gpu& gpu) {
@@ -168,10 +168,11 @@ BackwardPlan plan_backward(const Problem& problem, bool deterministic, bool allo
   plan.lanes =
       1 << lesser(greater(log2_ceil(ceil_div(channels, 2 * lesser(chunks.elements, 4))), channels > 8 ? 2 : 1), 5);
   const int64_t samples = int64_t{plan.round} * shape.offset_groups * shape.taps;
-  const char* obstacle = !problem.grad.input                                 ? "the input needs no gradient"
-                         : channels < tuning::kLeastSortedChannels           ? "it needs wider offset groups"
-                         : samples * channels < tuning::kLeastSortedElements ? "it needs a larger problem"
-                                                                             : nullptr;
+  const bool are_few = samples * channels < tuning::kLeastSortedElements && !kFewSamples.is_skipped();
+  const char* obstacle = !problem.grad.input                       ? "the input needs no gradient"
+                         : channels < tuning::kLeastSortedChannels ? "it needs wider offset groups"
+                         : are_few                                 ? "it needs a larger problem"
+                                                                   : nullptr;
   plan.order = deterministic && problem.grad.input         ? Order::by_cell
                : refusals.admits(kSortedVariant, obstacle) ? Order::sorted
                                                            : Order::as_given;

@@ -98,7 +98,7 @@ class GatherPlanner {
       const int64_t blocks = int64_t{busy_tiles_} * ceil_div(n, tile_n);
       const int fill = may_split ? tuning::kStreamKFillColumns / tile_n : 2;
       return 4 * round_up(n, tile_n / 2) <= 3 * round_up(n, tile_n) ||
-             (tile_n > 64 && fill * blocks <= gpu_.multiprocessors);
+             (tile_n > 64 && fill * blocks <= gpu_.multiprocessors && !kNarrowTilesVariant.is_skipped());
     };
     while (tile_n > 32 && is_wasteful()) tile_n /= 2;
     // On an H100, a room's transposed layer of 96 channels takes 32 us in fp32 with this tile, and 37 with one of 128.

@@ -8,6 +8,7 @@ namespace fatops::detail::convolution {
 
 inline const Variant kTensorCoresVariant{"tensor_cores"};
 inline const Variant kCublasVariant{"cublas"};
+inline const Variant kNarrowTilesVariant{"narrow_tiles"};  // Those that spread a small problem over the GPU.
 
 // How operands are multiplied.
 enum class Math : uint8_t {

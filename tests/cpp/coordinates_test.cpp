@@ -175,13 +175,13 @@ TEST_P(Coordinates, FiltersTheCellsOfALongSearch) {
 }
 
 TEST_P(Coordinates, MatchesOnRandomProblems) {
-  for_each_trial({}, [&](Draw& draw) {
-    const int dimension = draw.between(1, 4), radius = draw.size(200 / (dimension * dimension));
+  for_each_trial({"few_lookups"}, [&](Draw& draw) {
+    const int dimension = draw.one_of({1, 2, 3, 3, 3, 4}), radius = draw.size(200 / (dimension * dimension));
     const Tensor points = random_points(draw.size(1500), dimension, radius, 1);
     const OwnedCoordinateMap map(run, {input(points, draw.one_of({DType::i32, DType::i64})), {}, {}});
     expect_map_of(points, map);
     const OwnedCoordinateMap other = map_of(random_points(draw.size(1500), dimension, radius, 2));
-    const int size = draw.between(1, 3);
+    const int size = draw.one_of({1, 2, 3, 3});
     expect_neighbors(map, other, cube_displacements(dimension, size, draw.between(1, 2)));
   });
 }

@@ -120,7 +120,7 @@ struct Example {
 };
 
 std::vector<std::string> general_kernels() {
-  return {"at_once", "at_once,by_owner", "at_once,by_owner,by_cell,usual_heads"};
+  return {"at_once", "at_once,by_owner,few_queries", "at_once,by_owner,by_cell,usual_heads"};
 }
 
 class DeformAttn : public TargetTest {
@@ -202,9 +202,11 @@ TEST_P(DeformAttn, MatchesWithFp32SamplesForAnyNumberOfQueriesAndPoints) {
     const Example example(3, queries, 2, 32, {points, points, points});
     expect_matches(example, inputs_of(example, DType::f32));
   }
+  const Example example(1, 19, 2, 32, {4, 4, 4});
+  for_each_kernel([&] { expect_matches(example, inputs_of(example, DType::f32)); });
 }
 
-// These fill the smallest emulated GPU. The last has a level of one row, which the kernel for many queries redoes.
+// The last has a level of one row, which the kernel for many queries redoes.
 TEST_P(DeformAttn, MatchesForAnEncoder) {
   for (const Levels& levels : {Levels{{5, 3}, {19, 13}, {10, 7}}, Levels{{18, 18}, {1, 5}}}) {
     const bool has_three = levels.size() == 3;
@@ -212,9 +214,11 @@ TEST_P(DeformAttn, MatchesForAnEncoder) {
     for (Tensor* operand : {&example.value, &example.weights, &example.locations}) put_non_finite(*operand, 1);
     example.value[0] = NAN;
     example.solve();
-    const Operand result = output(example.output.sizes);
-    run(ms_deformable_im2col, inputs_of(example, DType::f32), result);
-    EXPECT_TRUE(is_close(result, example.output));
+    for_each_variant({"few_queries"}, [&] {
+      const Operand result = output(example.output.sizes);
+      run(ms_deformable_im2col, inputs_of(example, DType::f32), result);
+      EXPECT_TRUE(is_close(result, example.output));
+    });
   }
 }
 
@@ -385,7 +389,7 @@ TEST_P(DeformAttn, MatchesOnRandomProblems) {
   for_each_trial(general_kernels(), [&](Draw& draw) {
     Levels levels(draw.between(1, 5));
     for (auto& level : levels) level = {draw.size(20), draw.size(20)};
-    Sizes points(levels.size(), draw.size(6));
+    Sizes points(levels.size(), draw.one_of({4, draw.size(6)}));
     if (draw.one_in(4)) std::generate(points.begin(), points.end(), [&] { return draw.size(6); });
     const int channels = draw.one_of({32, 32, 4 * draw.size(20), draw.size(40)});
     const Sizes sizes{draw.between(1, 2), draw.size(100), draw.between(1, 4), channels};

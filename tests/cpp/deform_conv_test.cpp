@@ -151,6 +151,25 @@ TEST_P(DeformConv, WithEachWidthOfTile) {
   }
 }
 
+// One tile with a long K, which several blocks share.
+TEST_P(DeformConv, WithEachWidthOfTileInSlices) {
+  for (const int64_t outputs : {70, 130}) {
+    const Example example({{1, 128, 2, 3}, outputs});
+    for (const bool allows_tf32 : {false, true}) {
+      run.context.allow_tf32 = allows_tf32;
+      for_each_variant({"narrow_tiles"}, [&] { expect_matches_reference(example, false); });
+    }
+  }
+}
+
+// More cells than a block of the sort takes, and some samples outside the image.
+TEST_P(DeformConv, WithSortedSamples) {
+  const Example example({{2, 64, 15, 17}, 3, 1, 2, {1, 1}, {}});
+  for_each_variant({"few_samples"}, [&] { expect_matches_reference(example); });
+}
+
+TEST_P(DeformConv, OnOneChannel) { expect_matches_reference(Example({{2, 1, 4, 5}, 6})); }
+
 // Each step has several samples of one tap, and the table is refilled.
 TEST_P(DeformConv, WithNarrowOffsetGroupsThatFillALine) {
   run.context.allow_tf32 = true;
@@ -183,7 +202,7 @@ TEST_P(DeformConv, NanAndInfinityReachOnlyWhatDependsOnThem) {
 }
 
 TEST_P(DeformConv, MatchesOnRandomProblems) {
-  for_each_trial({kSkipped}, [&](Draw& draw) {
+  for_each_trial({kSkipped, "few_samples,tensor_cores"}, [&](Draw& draw) {
     Layer layer{{draw.between(1, 2), 0, 0, 0}, 0, draw.one_of({1, 1, 2}), draw.one_of({1, 1, 2, 3})};
     layer.input[1] = layer.groups * layer.offset_groups * draw.size(10);
     if (layer.groups * layer.offset_groups <= 2 && draw.one_in(3)) layer.input[1] = layer.groups * 64;

@@ -144,18 +144,11 @@ class Networks : public TargetTest {
     return run_network(network.get(), frame, outputs.data(), network.info().outputs, {allocate, this}, run.context);
   }
 
- private:
-  std::vector<Array> blocks_;
-};
-
-TEST_P(Networks, MatchTheReferenceOnAnyCloud) {
-  const OwnedNetwork network = sample();
-  for (const int64_t count : {0, 1, 40, 300}) {
-    const Tensor points = random_points(count, 3, 4, count), features = random_tensor({count, 3}, 9);
+  void expect_matches(const OwnedNetwork& network, const Tensor& points, DType coordinate_dtype, DType feature_dtype) {
+    const Tensor features = random_tensor({points.sizes[0], 3}, 9);
     const Reference expected(features, points);
-    const Array report = integers(Tensor({4})),
-                coordinates = to_array(points, count == 40 ? DType::i64 : DType::i32, device());
-    const Array given = to_array(features, count == 40 ? DType::f32 : dtype(), device());
+    const Array report = integers(Tensor({4}));
+    const Operand given = input(features, feature_dtype), coordinates = input(points, coordinate_dtype);
     std::vector<NetworkOutput> outputs;
     check(run_into(network, {given, coordinates, report}, outputs));
     EXPECT_TRUE(is_close(copy_of(outputs[0].features), expected.per_point, tolerance()));
@@ -167,6 +160,27 @@ TEST_P(Networks, MatchTheReferenceOnAnyCloud) {
     EXPECT_EQ(counts[0], 0);
     EXPECT_EQ(Sizes(counts.begin() + 1, counts.end()), expected.map_rows);
   }
+
+ private:
+  std::vector<Array> blocks_;
+};
+
+TEST_P(Networks, MatchTheReferenceOnAnyCloud) {
+  const OwnedNetwork network = sample();
+  for (const int64_t count : {0, 1, 300})
+    expect_matches(network, random_points(count, 3, 4, count), DType::i32, dtype());
+  expect_matches(network, random_points(40, 3, 4, 40), DType::i64, DType::f32);
+}
+
+TEST_P(Networks, MatchOnRandomProblems) {
+  const OwnedNetwork network = sample();
+  for_each_trial({}, [&](Draw& draw) {
+    run.context.allow_tf32 = false;  // One layer's results are not exact in it, as the next one's inputs.
+    const int count = draw.size(150), radius = draw.between(1, 4);
+    const Tensor points = random_points(count, 3, radius, draw.between(0, 999));
+    const DType coordinate_dtype = draw.one_of({DType::i32, DType::i64});
+    expect_matches(network, points, coordinate_dtype, draw.one_of({dtype(), DType::f32}));
+  });
 }
 
 TEST_P(Networks, PadToACapacityAndReportFaults) {

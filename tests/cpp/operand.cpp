@@ -47,19 +47,20 @@ Operand::Operand(const Array& dense, Layout layout, Draw& draw) : view_(dense.vi
   view_.data = static_cast<char*>(block_.view().data) + kGuardBytes + first * element;
   const std::vector<uint8_t> elements = bytes_of(dense);
   auto from = elements.begin();
-  for (const int64_t offset : byte_offsets()) {
-    std::copy_n(from, element, bytes.begin() + offset);
-    from += element;
+  for (const int64_t offset : run_offsets()) {
+    std::copy_n(from, run_bytes(), bytes.begin() + offset);
+    from += run_bytes();
   }
   check(copy_bytes(block_.view().data, view_.device, bytes.data(), Device::cpu(), bytes.size()));
 }
 
-std::vector<int64_t> Operand::byte_offsets() const {
+std::vector<int64_t> Operand::run_offsets() const {
   std::vector<int64_t> offsets{static_cast<char*>(view_.data) - static_cast<char*>(block_.view().data)};
   for (int axis = 0; axis < view_.rank; ++axis) {
+    const int64_t step = axis == view_.rank - 1 ? run_length() : 1;
     std::vector<int64_t> inner;
     for (const int64_t offset : offsets) {
-      for (int64_t index = 0; index < view_.sizes[axis]; ++index) {
+      for (int64_t index = 0; index < view_.sizes[axis]; index += step) {
         inner.push_back(offset + index * view_.strides[axis] * size_of(view_.dtype));
       }
     }
@@ -73,15 +74,15 @@ Array Operand::dense() const {
   const std::vector<uint8_t> bytes = bytes_of(block_);
   const Array result(view_.dtype, Device::cpu(), {view_.sizes, view_.sizes + view_.rank});
   auto* to = static_cast<uint8_t*>(result.view().data);
-  for (const int64_t offset : byte_offsets()) to = std::copy_n(bytes.begin() + offset, size_of(view_.dtype), to);
+  for (const int64_t offset : run_offsets()) to = std::copy_n(bytes.begin() + offset, run_bytes(), to);
   return result;
 }
 
 bool Operand::guards_are_intact() const {
   if (!is_guarded()) return true;
   std::vector<uint8_t> bytes = bytes_of(block_);
-  for (const int64_t offset : byte_offsets()) std::fill_n(bytes.begin() + offset, size_of(view_.dtype), kPoison);
-  return std::all_of(bytes.begin(), bytes.end(), [](uint8_t byte) { return byte == kPoison; });
+  for (const int64_t offset : run_offsets()) std::fill_n(bytes.begin() + offset, run_bytes(), kPoison);
+  return bytes == std::vector<uint8_t>(bytes.size(), kPoison);
 }
 
 }  // namespace fatops::tests

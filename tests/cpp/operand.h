@@ -1,6 +1,7 @@
 // The arrays that tests hand to the library: dense ones, or ones laid out at random among guard bytes.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "draw.h"
@@ -36,7 +37,12 @@ class Operand {
 
  private:
   bool is_guarded() const { return view_.data != block_.view().data; }
-  std::vector<int64_t> byte_offsets() const;
+  // Elements are copied a run at a time: a whole row if it is contiguous, as a workspace of many megabytes is.
+  int64_t run_length() const {
+    return view_.rank > 0 && view_.strides[view_.rank - 1] == 1 ? std::max<int64_t>(view_.sizes[view_.rank - 1], 1) : 1;
+  }
+  int64_t run_bytes() const { return run_length() * size_of(view_.dtype); }
+  std::vector<int64_t> run_offsets() const;
 
   Array block_;
   View view_;

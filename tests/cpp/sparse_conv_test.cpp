@@ -176,6 +176,18 @@ TEST_P(SparseConv, WideLayersMatch) {
   }
 }
 
+// So few rows would otherwise get narrower tiles.
+TEST_P(SparseConv, TilesOf96ColumnsMatch) {
+  const OwnedCoordinateMap points = random_map(150);
+  const OwnedKernelMap map(run, points, points, cube_displacements(3, 2));
+  const Tensor neighbors = neighbors_between(points, points, to_tensor(cube_displacements(3, 2)));
+  for (const Sizes& channels : {Sizes{24, 96}, Sizes{19, 83}}) {
+    SCOPED_TRACE(testing::PrintToString(channels));
+    const Example example(neighbors, points.rows(), channels[0], channels[1]);
+    for_each_variant({"narrow_tiles"}, [&] { expect_matches_with_and_without_tf32(example, map); });
+  }
+}
+
 // Enough rows for the widest tiles, and more pairs than a block holds at once.
 TEST_P(SparseConv, ManyRowsMatch) {
   const OwnedCoordinateMap points(run, {to_array(random_points(9000, 3, 40, 1), DType::i32, device()), {}, {}});
@@ -347,7 +359,7 @@ TEST_P(SparseConv, TakesStridedViewsAndAWeightOfAnotherDtype) {
 }
 
 TEST_P(SparseConv, MatchesOnRandomProblems) {
-  for_each_trial({"tensor_cores"}, [&](Draw& draw) {
+  for_each_trial({"tensor_cores", "narrow_tiles"}, [&](Draw& draw) {
     const int dimension = draw.between(1, 3), size = draw.between(1, 3);
     const Tensor points = random_points(draw.size(300), dimension, dimension == 1 ? 90 : 5, 1);
     const OwnedCoordinateMap fine(run, {input(points, DType::i32), {}, {}});
@@ -358,6 +370,29 @@ TEST_P(SparseConv, MatchesOnRandomProblems) {
     SCOPED_TRACE(testing::PrintToString(Sizes{fine.rows(), coarse.rows(), dimension, size, in_channels, out_channels}));
     expect_matches(Example(neighbors_between(coarse, fine, to_tensor(offsets)), fine.rows(), in_channels, out_channels),
                    OwnedKernelMap(run, fine, coarse, offsets));
+  });
+}
+
+// A network's first, middle and last layers each have kernels of their own.
+TEST_P(SparseConv, UsualLayersMatchOnRandomProblems) {
+  for_each_trial({}, [&](Draw& draw) {
+    enum class Place : int { first, middle, last };
+    const Place place = draw.one_of({Place::first, Place::middle, Place::last});
+    const bool is_first = place == Place::first;
+    if (place == Place::last) {
+      const int rows = 500 + draw.size(200), in_channels = 31 + draw.size(30), out_channels = 31 + draw.size(30);
+      const Example example(own_rows(rows), rows, in_channels, out_channels);
+      const Activation activation = draw.one_of({Activation::linear, Activation::relu, Activation::lrelu});
+      return expect_fused_matches(example, nullptr, activation, draw.between(0, 8));
+    }
+    const OwnedCoordinateMap points = random_map(draw.size(150));
+    const Array offsets = cube_displacements(3, is_first ? draw.between(4, 5) : 2);
+    const int in_channels = is_first ? draw.between(1, 4) : 8 * draw.between(5, 10);
+    const int out_channels = 8 * (is_first ? draw.between(1, 4) : draw.between(5, 10));
+    SCOPED_TRACE(testing::PrintToString(Sizes{points.rows(), offsets.view().sizes[0], in_channels, out_channels}));
+    expect_matches(
+        Example(neighbors_between(points, points, to_tensor(offsets)), points.rows(), in_channels, out_channels),
+        OwnedKernelMap(run, points, points, offsets));
   });
 }
 

@@ -46,13 +46,13 @@ add_emulated_kernels(fatops_emulated_kernels ${kernel_sources})
 target_compile_options(fatops_emulated_kernels PRIVATE -w)
 
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS ${ops}/*.cpp)
-list(FILTER host_sources EXCLUDE REGEX "(_cpu|core/(no_)?gpu)\\.cpp$")
+list(FILTER host_sources EXCLUDE REGEX "(_cpu|core/(no_)?gpu|sparse_conv/cublas)\\.cpp$")
 add_emulated_part(fatops_emulated_host ${host_sources})
 target_compile_options(fatops_emulated_host PRIVATE ${sanitizers} -O0)
 target_compile_definitions(fatops_emulated_host PRIVATE FATOPS_VERSION="${PROJECT_VERSION}")
 
 # Not instrumented: most of a run is spent in the scheduler.
-add_emulated_part(fatops_emulator block.cpp device.cpp fiber.cpp matrices.cpp sanitizers.cpp static_shared.cpp)
+add_emulated_part(fatops_emulator block.cpp cublas.cpp device.cpp fiber.cpp matrices.cpp sanitizers.cpp static_shared.cpp)
 target_compile_definitions(fatops_emulator PRIVATE FATOPS_EMULATED_ARCH=${FATOPS_EMULATED_ARCH})
 
 add_emulated_kernels(fatops_emulator_test emulator_test.cpp)

@@ -1,8 +1,10 @@
 // The emulated device: core/gpu.h and CUDA's host API, over the heap. All work is done before a call returns.
 #include <cstdlib>
+#include <fstream>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 
 #include "block.h"
 #include "core/checks.h"
@@ -49,6 +51,13 @@ bool runs_in_reverse() {
   return order == "reverse";
 }
 
+// For tests/release/test_launch_limits.py, which checks that the tests leave no kernel out.
+void list_launched(const Kernel& kernel) {
+  static const char* const path = std::getenv("FATOPS_EMULATED_LAUNCHES");
+  static std::set<const Kernel*> listed;
+  if (path != nullptr && listed.insert(&kernel).second) std::ofstream(path, std::ios::app) << kernel.name << '\n';
+}
+
 }  // namespace
 
 cudaError_t run_grid(const void* kernel, dim3 grid, dim3 block, size_t shared_bytes,
@@ -66,6 +75,7 @@ cudaError_t run_grid(const void* kernel, dim3 grid, dim3 block, size_t shared_by
   const std::unique_ptr<void, void (*)(void*)> shared(shared_bytes > 0 ? detail::gpu_allocate(shared_bytes) : nullptr,
                                                       detail::gpu_release);
   const Launch launch{kernel_at(kernel), body, {shared.get(), shared_bytes}, runs_in_reverse()};
+  list_launched(kernel_at(kernel));
   gridDim = grid;
   blockDim = block;
   for (uint64_t step = 0; step < blocks; ++step) {

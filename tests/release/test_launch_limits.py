@@ -1,5 +1,6 @@
 """Every launch fits the cards that we cannot run on. tests/launches lists the launches; the images give the rest."""
 
+import re
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -123,6 +124,26 @@ def test_every_kernel_of_ours_is_launched_on_some_card(launches, images):
     built = {name for kernels in images.values() for name in kernels if "fatops6detail" in name}
     launched = {launch.kernel for some in launches.values() for launch in some}
     assert sorted(name for name in built - launched if "image_marker" not in name) == []
+
+
+def kernel_name(signature):
+    """With its template arguments, in the form that nvcc's build and the emulator's share."""
+    plain = re.sub(r"\[abi:kernel\]|\(anonymous namespace\)::|_GLOBAL__N\w+::|^void ", "", signature)
+    return re.match(r"[^(<]+(<.*?>(?=\())?", plain).group()
+
+
+@pytest.mark.skipif(IS_CROSS, reason="the emulator needs x86-64")
+@pytest.mark.parametrize(("arch", "image"), [(50, "sm_50"), (75, "sm_75"), (80, "sm_80"), (90, "sm_90a")])
+def test_the_cpp_tests_run_every_kernel_that_a_card_launches(arch, image, launches, root, output_of):
+    """So the emulator sees each one, and so does compute-sanitizer on that card."""
+    listed = root / "build" / f"emulated-{arch}" / "launched.txt"
+    if not listed.exists():
+        pytest.skip(f"needs a whole run of ./dev emulate {arch}")
+    card = next(card for card in CARDS if card.image == image)
+    ours = {launch.kernel for launch in launches[card] if "fatops6detail" in launch.kernel}
+    wanted = {kernel_name(line) for line in output_of("c++filt", *ours).splitlines() if "cub::" not in line}
+    assert wanted
+    assert sorted(wanted - set(map(kernel_name, listed.read_text().splitlines()))) == []
 
 
 def allowed_stack_bytes(kernel, where_timed):

@@ -1,6 +1,7 @@
 """What a long-lived process does to the library: many streams, a graph first, no memory left, and many calls."""
 
 import concurrent.futures
+import functools
 import gc
 import os
 import subprocess
@@ -10,57 +11,79 @@ from pathlib import Path
 
 import pytest
 import torch
-from samples import NAMES, sample_call, with_gradients
+from samples import NAMES, geometric_calls, sample_call, with_gradients
 from torch.testing import assert_close
+from workloads import WORKLOADS, assert_alike
 
-pytestmark = [
-    pytest.mark.stress,
-    pytest.mark.parametrize("device", ["cuda"], indirect=True),
-    pytest.mark.parametrize("name", NAMES),
-]
+pytestmark = [pytest.mark.stress, pytest.mark.parametrize("device", ["cuda"], indirect=True)]
 
 STREAMS = 8
 MEGABYTE = 2**20
+SAMPLES = [*NAMES, "modulated_conv2d"]
+# Memory is the host code's business, so one call of each operator tests it. Streams and graphs need every kernel.
+OPERATORS = [
+    *SAMPLES,
+    *geometric_calls(torch.clone),
+    *("wide_sparse_conv", "sparse_batch_norm", "recorded_network"),
+]
+CALLS = list(dict.fromkeys([*OPERATORS, *WORKLOADS]))
+CAPTURABLE = [name for name in CALLS if name not in WORKLOADS or not WORKLOADS[name].synchronises]
 
-FIRST_CALL_IN_A_GRAPH = """
-import sys, torch
-from samples import sample_call, with_gradients
 
-function, operands = sample_call(sys.argv[1], torch.Tensor.cuda)
-graph = torch.cuda.CUDAGraph()
-with torch.cuda.graph(graph):
-    captured = with_gradients(function, operands)
-for _ in range(2):
-    operands[0].mul_(0.5)
-    graph.replay()
-    torch.testing.assert_close(captured, with_gradients(function, operands))
-"""
+def prepare(name, device):
+    """A function from a list of operands to a list of results, some operands, and a comparison of two such results."""
+    if name in SAMPLES:
+        function, operands = sample_call(name, lambda tensor: tensor.to(device))
+        return functools.partial(with_gradients, function), operands, assert_close
+    if name == "nms":
+        nms, operands = geometric_calls(lambda tensor: tensor.to(device))[name]
+        return lambda given: [nms(*given)], operands, assert_close
+    workload = WORKLOADS[name]
+
+    def assert_same(results, expected):
+        for pair in zip(results, expected):
+            assert_alike(*pair, workload.dtype)
+
+    return workload, workload.few_items(device), assert_same
+
+
+def capture_the_first_call(name):
+    call, operands, assert_same = prepare(name, "cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = call(operands)
+    for _ in range(2):
+        operands[0].mul_(0.5)
+        graph.replay()
+        assert_same(captured, call(operands))
 
 
 def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
+@pytest.mark.parametrize("name", CALLS)
 def test_each_thread_on_a_stream_of_its_own(device, name):
-    function, (first, *rest) = sample_call(name, lambda tensor: tensor.to(device))
+    call, (first, *rest), assert_same = prepare(name, device)
     operands = [[first / (1 + index), *rest] for index in range(STREAMS)]
-    expected = [with_gradients(function, own) for own in operands]
+    expected = [call(own) for own in operands]
     torch.cuda.synchronize()
     together = threading.Barrier(STREAMS, timeout=60)
 
     def work(index):
         with torch.cuda.stream(torch.cuda.Stream()):
             together.wait()
-            for results in [with_gradients(function, operands[index]) for _ in range(50)]:
-                assert_close(results, expected[index])
+            for results in [call(operands[index]) for _ in range(50)]:
+                assert_same(results, expected[index])
 
     with concurrent.futures.ThreadPoolExecutor(STREAMS) as pool:
         list(pool.map(work, range(STREAMS)))
 
 
+@pytest.mark.parametrize("name", CAPTURABLE)
 def test_a_graph_can_capture_the_first_call_of_a_process(device, name):
     path = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
-    command = [sys.executable, "-c", FIRST_CALL_IN_A_GRAPH, name]
+    command = [sys.executable, __file__, name]
     done = subprocess.run(command, env={**os.environ, "PYTHONPATH": path}, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
 
@@ -78,26 +101,28 @@ def use_up_memory(device):
     return held
 
 
+@pytest.mark.parametrize("name", OPERATORS)
 def test_running_out_of_memory_is_pytorchs_error_and_the_next_call_works(device, name):
-    function, operands = sample_call(name, lambda tensor: tensor.to(device))
-    expected = with_gradients(function, operands)
+    call, operands, assert_same = prepare(name, device)
+    expected = call(operands)
     gc.collect()
     held = use_up_memory(device)
     try:
         with pytest.raises(getattr(torch.cuda, "OutOfMemoryError", RuntimeError), match="out of memory"):
-            function(*operands)
+            call(operands)
     finally:
         held.clear()
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert_close(with_gradients(function, operands), expected)
+    assert_same(call(operands), expected)
 
 
+@pytest.mark.parametrize("name", OPERATORS)
 def test_ten_thousand_calls_leak_nothing(device, name):
-    function, operands = sample_call(name, lambda tensor: tensor.to(device))
+    call, operands, _ = prepare(name, device)
 
     def use_after(calls):
         for _ in range(calls):
-            with_gradients(function, operands)
+            call(operands)
         gc.collect()
         torch.cuda.synchronize()
         return torch.cuda.memory_allocated(), torch.cuda.mem_get_info()[0], resident_bytes()
@@ -105,3 +130,7 @@ def test_ten_thousand_calls_leak_nothing(device, name):
     (allocated, free, resident), (allocated_after, free_after, resident_after) = use_after(1000), use_after(10_000)
     assert (allocated_after, free_after) == (allocated, free)
     assert resident_after - resident < MEGABYTE
+
+
+if __name__ == "__main__":
+    capture_the_first_call(sys.argv[1])

@@ -5,9 +5,9 @@ import functools
 import pytest
 import torch
 from samples import with_gradients
+from workloads import WORKLOADS, assert_alike
 
 import fatops
-from fatops._ops import modulation
 
 pytestmark = [pytest.mark.stress, pytest.mark.parametrize("device", ["cuda"], indirect=True)]
 
@@ -15,71 +15,9 @@ MANY_ELEMENTS = 2**31 + 2**24
 USUAL_ELEMENTS = 2**25
 MANY_VOXELS = 20_000_000
 USUAL_VOXELS = 300_000
-PERIOD = 3
+MOST_BOXES = 2**20
 
-# Each operator's function, and the shapes of one batch item of its operands, the largest first. No size is a power of
-# two, so an index that wraps round lands on other values.
-DENSE = {
-    "bias_act": (lambda x: fatops.bias_act(x, x.new_ones(33), act="lrelu"), [(33, 129, 127)]),
-    "upfirdn2d": (lambda x: fatops.filter2d(x, lowpass(4, x.device)), [(9, 129, 127)]),
-    "filtered_lrelu": (
-        lambda x: fatops.filtered_lrelu(x, *[lowpass(12, x.device)] * 2, up=2, down=2, padding=11),
-        [(9, 130, 126)],
-    ),
-    "modulated_activation": (
-        lambda x, scale: modulation.activate(x, scale, activation=modulation.Activation("lrelu"))[0],
-        [(40, 129, 127), (40,)],
-    ),
-    "modulated_blur": (lambda x: Unrecorded.apply(x, blurred), [(40, 129, 127)]),
-    "filtered_lrelu_scaled": (lambda x: Unrecorded.apply(x, filtered_between_scales), [(24, 66, 62)]),
-    "deform_attn": (
-        lambda value, *samples: fatops.ms_deform_attn(value, [(33, 31), (17, 15)], None, *samples),
-        [(1278, 8, 32), (50, 8, 2, 4, 2), (50, 8, 2, 4)],
-    ),
-    "dcnv4": (functools.partial(fatops.dcnv4, groups=5), [(33, 31, 160), (33, 31, 136)]),
-    "deform_conv": (
-        lambda x, offset: fatops.deform_conv2d(x, offset, x.new_full((24, 40, 3, 3), 1 / 360), padding=1),
-        [(40, 33, 31), (18, 33, 31)],
-    ),
-    "flow_projection": (lambda flow: fatops.flow_projection(flow, None, True), [(2, 129, 127)]),
-    "filter_interpolation": (fatops.filter_interpolation, [(67, 65, 63), (2, 65, 63), (16, 65, 63)]),
-    "correlation": (fatops.correlation, [(97, 33, 36), (97, 33, 36)]),
-}
-each_dense_operator = pytest.mark.parametrize("name", DENSE)
-
-
-@functools.lru_cache(None)
-def lowpass(taps, device):
-    return fatops.setup_filter(torch.hann_window(taps + 2, periodic=False)[1:-1], device)
-
-
-class Unrecorded(torch.autograd.Function):
-    """For kernels that run only where no gradient is wanted. They keep the shape, so they stand for their gradient."""
-
-    @staticmethod
-    def forward(ctx, x, function):
-        ctx.function = function
-        return function(x).contiguous()
-
-    @staticmethod
-    def backward(ctx, grad):
-        return ctx.function(grad).contiguous(), None
-
-
-def blurred(x):
-    return modulation.activate(x, None, blur=modulation.Blur(lowpass(4, x.device), (2, 1, 2, 1), 1))[0]
-
-
-def filtered_between_scales(x):
-    scale, f = x.new_ones(len(x), 19), lowpass(12, x.device)
-    return modulation.filter_scaled(x, scale, scale, f, f, scale[0], 2, 2, (11, 10, 11, 10))
-
-
-def periodic_operands(name, elements, device):
-    """A few random batch items, and the same repeated until the first operand has `elements`."""
-    few = [torch.rand(PERIOD, *shape, device=device).half() for shape in DENSE[name][1]]
-    repeats = -(-elements // few[0].numel())
-    return few, [operand.repeat(repeats, *[1] * (operand.ndim - 1)) for operand in few]
+each_workload = pytest.mark.parametrize("workload", WORKLOADS.values(), ids=list(WORKLOADS))
 
 
 def cost_of(work):
@@ -97,28 +35,50 @@ def cost_of(work):
     return min(times), torch.cuda.max_memory_allocated() - before
 
 
-def assert_in_proportion(work_of_size, usual):
+def assert_in_proportion(work_of_size, usual, time_exponent=1):
     (time, memory), (tenfold_time, tenfold_memory) = (cost_of(work_of_size(size)) for size in (usual, 10 * usual))
-    assert tenfold_time <= 12 * time
+    assert tenfold_time <= 1.2 * 10**time_exponent * time
     assert tenfold_memory <= 12 * memory
 
 
-@each_dense_operator
-def test_every_batch_item_is_right_beyond_2_to_the_31_elements(device, name):
-    few, many = periodic_operands(name, MANY_ELEMENTS, device)
-    for got, expected in zip(*(with_gradients(DENSE[name][0], operands) for operands in (many, few))):
-        # Sums in another order may round the other way, and the gradients start from the rounded result.
-        allowed = 4 * torch.finfo(expected.dtype).eps * expected.abs().max()
-        for part in got.reshape(-1, *expected.shape).chunk(64):
-            assert (part - expected).abs().max() <= allowed
+@each_workload
+def test_every_batch_item_is_right_beyond_2_to_the_31_elements(device, workload):
+    few, repeats = workload.few_items(device), workload.repeats_to_reach(MANY_ELEMENTS)
+    got, expected = workload(workload.repeated(few, repeats)), workload(few)
+    first_weight = len(got) - len(workload.weights)
+    for many, alone in zip(got[:first_weight], expected):
+        assert_alike(many, alone, workload.dtype)
+    # The items beyond 2^31 elements give 0.8% of these sums.
+    for total, alone in zip(got[first_weight:], expected[first_weight:]):
+        assert ((total / repeats - alone).abs().max() / alone.abs().max()).item() <= 2e-3
 
 
-@each_dense_operator
-def test_cost_follows_the_size(device, name):
-    def work_of_size(elements):
-        return functools.partial(with_gradients, DENSE[name][0], periodic_operands(name, elements, device)[1])
+@each_workload
+def test_cost_follows_the_size(device, workload):
+    def work_of_size(repeats):
+        return functools.partial(workload, workload.repeated(workload.few_items(device), repeats))
 
-    assert_in_proportion(work_of_size, USUAL_ELEMENTS)
+    assert_in_proportion(work_of_size, workload.repeats_to_reach(USUAL_ELEMENTS))
+
+
+def pairs_of_boxes(count, device):
+    """Boxes 2n and 2n + 1 overlap each other and no third, and the second has the higher score."""
+    index = torch.arange(count, device=device)
+    x, y = (torch.div(index, step, rounding_mode="floor") % 1000 * 4.0 for step in (2, 2000))
+    ones = torch.ones_like(x)
+    return torch.stack([x, y, 2 * ones, ones, index % 2 * 0.1], dim=1), index.float()
+
+
+def test_nms_of_the_most_boxes(device):
+    kept = fatops.nms(*pairs_of_boxes(MOST_BOXES, device), 0.5)
+    assert torch.equal(kept, torch.arange(MOST_BOXES - 1, 0, -2, device=device))
+
+
+def test_nms_takes_time_for_each_pair_and_memory_for_each_box(device):
+    def work_of_size(count):
+        return functools.partial(fatops.nms, *pairs_of_boxes(count, device), 0.5)
+
+    assert_in_proportion(work_of_size, 20_000, time_exponent=2)
 
 
 def solid_block(points, device):
