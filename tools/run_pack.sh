@@ -54,7 +54,8 @@ sanitize() {
 }
 
 step_memcheck() { sanitize memcheck; }
-step_racecheck() { sanitize racecheck; }
+# It loses track of launches from several threads at once, and then never ends.
+step_racecheck() { GTEST_FILTER=${GTEST_FILTER:-Gpu/*-*FromEightThreads*} sanitize racecheck; }
 step_initcheck() { sanitize initcheck; }
 step_synccheck() { sanitize synccheck; }
 

@@ -44,9 +44,10 @@ void launch_portable_gather(const GatherProblem& problem, DType dtype, const Gat
 
 // How the blocks of the weight's gradient cut the pair lists, and where they leave their sums.
 struct PairSlices {
-  int most;                 // Of all the lists together.
-  int* starts;              // [volume + 1] gets each offset's first slice, and then the number of slices.
-  void* partials;           // [slices, slot_elements], in the accumulator type.
+  int most;  // Of all the lists together, in one round.
+  int rounds;
+  int* starts;              // [volume + 1] gets each offset's first slot, and then the number of slots.
+  void* partials;           // [most * rounds, slot_elements], in the accumulator type.
   bool operands_are_ready;  // Otherwise the kernel just before may write them.
 };
 

@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(kTensorThreads,
     __shared__ float of_warp[kTensorWarps][kFragmentsN * 4][kWarpSize];
     __shared__ WeightTile tile;
     tile.find(problem, slices, kNarrowWeightTile, kNarrowWeightTile);
-    if (tile.slice.length() == 0) return pdl_wait();
+    if (tile.is_idle) return pdl_wait();
 
     float accumulators[kFragmentsM][kFragmentsN * 4] = {};
     unsigned place = tile.slice.place_of(block_thread());

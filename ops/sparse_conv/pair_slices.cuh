@@ -2,6 +2,8 @@
 //
 // A list with s slices is dealt out in turns of 32 pairs, and slice i gets turns i, i + s, i + 2s and so on. Lists are
 // sorted by row, so all blocks then move down the rows together, and find each other's rows in the L2 cache.
+//
+// Very long lists are first cut into consecutive rounds, each of which is dealt out so, to a wave of blocks of its own.
 #pragma once
 
 #include <cmath>
@@ -13,17 +15,21 @@ namespace fatops::detail::convolution {
 
 class PairSlice {
   static constexpr int kTurn = kWarpSize;
-  static_assert(tuning::kMinPairsPerSlice >= 2 * kTurn, "every slice has a turn, however its number is rounded");
 
  public:
   PairSlice() = default;
 
-  // Slice `index` of the `count` that the list of `offset` has.
-  __device__ __forceinline__ PairSlice(const WeightProblem& problem, int offset, int index, int count)
-      : first_(int64_t{offset} * problem.capacity + int64_t{index} * kTurn),
-        remaining_(problem.count(offset) - index * kTurn),
-        period_(count * kTurn),
-        length_(static_cast<int>(ceil_div(remaining_, period_) * kTurn)) {}
+  // Slice `index` of the `count` that the list of `offset` has in each of its `rounds`. A late round may be empty.
+  __device__ __forceinline__ PairSlice(const WeightProblem& problem, int offset, int index, int count, int round,
+                                       int rounds)
+      : period_(count * kTurn) {
+    const int pairs = problem.count(offset);
+    const int span = rounds == 1 ? pairs : round_up(ceil_div(pairs, rounds), count * kTurn);
+    const int skipped = round * span + index * kTurn;
+    first_ = int64_t{offset} * problem.capacity + skipped;
+    remaining_ = greater(lesser((round + 1) * span, pairs) - skipped, 0);
+    length_ = static_cast<int>(ceil_div(remaining_, period_) * kTurn);
+  }
 
   // In whole turns.
   __device__ __forceinline__ int length() const { return length_; }
@@ -133,8 +139,9 @@ __device__ __forceinline__ int sum_of_earlier_lanes(int own) {
 
 // What one block sums. It lives in shared memory, and so takes no registers from the mainloop.
 struct WeightTile {
-  PairSlice slice;  // Empty for a block beyond the last slice.
-  int slot;         // Of its partial sums: the slice's number among those of all the lists.
+  PairSlice slice;
+  bool is_idle;  // The block lies beyond the last slice.
+  int slot;      // Of its partial sums. Those of a list are adjacent.
   int first_row;
   int first_column;
 
@@ -147,12 +154,13 @@ struct WeightTile {
       const unsigned tiles = ceil_div(problem.in_channels, tile_m) * tiles_n;
       if (warp_lane() == 0) {
         *this = {{},
-                 static_cast<int>(blockIdx.x / tiles),
+                 true,
+                 0,
                  static_cast<int>(blockIdx.x % tiles / tiles_n * tile_m),
                  static_cast<int>(blockIdx.x % tiles_n * tile_n)};
       }
       __syncwarp();
-      cut_lists(problem, slices);
+      cut_lists(problem, slices, static_cast<int>(blockIdx.x / tiles));
     }
     __syncthreads();
   }
@@ -165,16 +173,21 @@ struct WeightTile {
 
  private:
   // Only the GPU knows the lists' lengths. Every block cuts them alike, a list to a lane, which saves a launch.
-  __device__ __forceinline__ void cut_lists(const WeightProblem& problem, const PairSlices& slices) {
+  __device__ __forceinline__ void cut_lists(const WeightProblem& problem, const PairSlices& slices, int job) {
+    const int round = job / slices.most, number = job % slices.most;  // Among the slices of all the lists.
     const float rate = slices_per_pair(problem, slices);
     const bool lists_starts = blockIdx.x == 0;
     FATOPS_KEEP_LOOP
-    for (int first = 0, before = 0; first <= problem.volume && (before <= slot || lists_starts); first += kWarpSize) {
+    for (int first = 0, before = 0; first <= problem.volume && (before <= number || lists_starts); first += kWarpSize) {
       const int offset = first + warp_lane();
       const int own = offset < problem.volume ? slices_of_list(problem.count(offset), rate) : 0;
       const int start = before + sum_of_earlier_lanes(own);
-      if (lists_starts && offset <= problem.volume) slices.starts[offset] = start;
-      if (within(slot - start, own)) slice = {problem, offset, slot - start, own};
+      if (lists_starts && offset <= problem.volume) slices.starts[offset] = start * slices.rounds;
+      if (within(number - start, own)) {
+        slice = {problem, offset, number - start, own, round, slices.rounds};
+        is_idle = false;
+        slot = number * slices.rounds + round;
+      }
       before = __shfl_sync(kWholeWarp, start + own, kWarpSize - 1);
     }
   }

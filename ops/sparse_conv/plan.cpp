@@ -8,6 +8,9 @@
 namespace fatops::detail::convolution {
 namespace {
 
+const Variant kFewPairs{"few_pairs"};  // Those that are few enough for one round of the weight's gradient.
+constexpr int kMaxSlots = 1 << 22;  // More than a table of a terabyte needs, and few enough to count pairs in 32 bits.
+
 int per_chunk(DType dtype) { return kChunkBytes / static_cast<int>(size_of(dtype)); }
 
 const char* tensor_core_obstacle(DType dtype, bool allows_tf32, int arch) {
@@ -257,9 +260,12 @@ WeightPlan plan_weight_gradient(const WeightProblem& problem, Math math, bool fo
   const int64_t further =
       lesser(2 * wave >= 3 * int64_t{problem.volume} ? wave - problem.volume : wave / 2, worthwhile);
   plan.slices = problem.volume + static_cast<int>(greater<int64_t>(further, 1));
-  plan.blocks = plan.slices * tiles;
+  const int64_t rounds = ceil_div(entries, plan.slices * tuning::kMaxEntriesPerSlice);
+  const int least_rounds = kFewPairs.is_skipped() ? 3 : 1;
+  plan.rounds = static_cast<int>(greater<int64_t>(lesser<int64_t>(rounds, kMaxSlots / plan.slices), least_rounds));
+  plan.blocks = plan.slices * tiles * plan.rounds;
   // A submanifold layer's longest list has about a third of the pairs.
-  const int longest = plan.slices / lesser(problem.volume, 3);
+  const int longest = plan.slices * plan.rounds / lesser(problem.volume, 3);
   plan.sum_threads = 1 << lesser(log2_ceil(ceil_div(longest, tuning::kSlicesPerSumThread)), 5);
   return plan;
 }

@@ -108,7 +108,8 @@ struct WeightPlan {
   int tile_n = 0;
   int stages = 0;
   int shared_bytes = 0;
-  int slices = 0;  // Of all the lists together, at most.
+  int slices = 0;  // Of all the lists together in one round, at most.
+  int rounds = 1;
   int64_t blocks = 0;
   int sum_threads = 0;  // That add up the slices of one element.
   int bias_groups = 0;  // Groups of rows that the bias's gradient sums apart.

@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kPortableThreads)
   __shared__ int2 pairs[kBatch];
   __shared__ WeightTile tile;
   tile.find(problem, slices, kPortableTileM, N);
-  if (tile.slice.length() == 0) return;
+  if (tile.is_idle) return;
   const Matrix features = dense_matrix<T>(problem.features, problem.in_channels);
   const Matrix grad = dense_matrix<T>(problem.grad, problem.out_channels);
   const int first_row = tile.first_row, first_column = tile.first_column;
@@ -64,7 +64,8 @@ __device__ __forceinline__ float redo_slices(const WeightProblem& problem, const
       sum += partial;
       continue;
     }
-    const PairSlice slice(problem, offset, index, count);
+    const PairSlice slice(problem, offset, index / slices.rounds, count / slices.rounds, index % slices.rounds,
+                          slices.rounds);
     FATOPS_KEEP_LOOP
     for (int position = 0; position < slice.length() && !std::isnan(sum); ++position) {
       const int2 pair = PairSlice::checked(problem, slice.pair_at(problem, position));
@@ -189,7 +190,7 @@ WeightGradient::WeightGradient(const WeightProblem& problem, const WeightPlan& p
   if (problem.grad_bias)
     bias_partials_ = call.scratch_bytes(int64_t{plan.bias_groups} * problem.out_channels, real_bytes);
   if (!problem.grad_weight) return;
-  partials_ = call.scratch_bytes(plan.slices * slot_elements(problem), real_bytes);
+  partials_ = call.scratch_bytes(int64_t{plan.slices} * plan.rounds * slot_elements(problem), real_bytes);
   starts_ = call.scratch<int>(problem.volume + 1);
 }
 
@@ -201,7 +202,7 @@ void WeightGradient::run(const Call& call, PdlChain& chain, Overlap overlap) con
       const auto launch_slices = plan_.kernel == WeightKernel::wide     ? launch_wide_weight
                                  : plan_.kernel == WeightKernel::narrow ? launch_narrow_weight
                                                                         : launch_portable_weight;
-      const PairSlices slices{plan_.slices, starts_, partials_, overlap == Overlap::with_previous};
+      const PairSlices slices{plan_.slices, plan_.rounds, starts_, partials_, overlap == Overlap::with_previous};
       launch_slices(problem_, plan_, slices, call);
       const int vectors = kSumThreads / plan_.sum_threads;
       const int64_t blocks = problem_.volume * ceil_div(slot_elements(problem_), vectors * kPerVector<Real>);

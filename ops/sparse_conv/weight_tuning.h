@@ -45,6 +45,9 @@ constexpr int kMinSharedBytesForWidestWeightTile = 160 << 10;
 
 // A strided layer of 64 channels in fp32 takes 35.6 with 128, 40.4 with 256, and 46.2 with 512.
 constexpr int kMinPairsPerSlice = 128;
+// Tensor cores round their sums toward zero, so a long sum comes out small: on an H100, by 0.9% over 1.3 million pairs
+// of fp16. Longer slices than this are summed in rounds, which keeps the loss near that of rounding the result to fp16.
+constexpr int64_t kMaxEntriesPerSlice = int64_t{1} << 18;
 // Of the longest list. A layer of 128 channels takes 58.0 with 11, 53.4 with 22 and 53.3 with 44; one of 32 takes 18.3,
 // 18.4 and 18.8.
 constexpr int kSlicesPerSumThread = 22;

@@ -140,7 +140,7 @@ __global__ void __launch_bounds__(kTensorThreads, tuning::wide_weight_blocks_per
     Table& table = mainloop.template table<Table>();
     WeightTile& tile = table.tile;
     tile.find(problem, slices, kM, N);
-    if (tile.slice.length() == 0) return pdl_wait();
+    if (tile.is_idle) return pdl_wait();
 
     Queue queue(problem, tile.slice, table.pairs);
     const RowCopier<Mma, kM> copy_features(problem.features, tile.first_row, problem.in_channels);

@@ -188,6 +188,19 @@ TEST_P(SparseConv, TilesOf96ColumnsMatch) {
   }
 }
 
+// Most lists are so short that their last rounds are empty. In fp32 the infinity is summed again.
+TEST_P(SparseConv, TheWeightsGradientMatchesInRounds) {
+  const OwnedCoordinateMap points = random_map(200);
+  const OwnedKernelMap map(run, points, points, cube_displacements(3, 2));
+  const Tensor neighbors = neighbors_between(points, points, to_tensor(cube_displacements(3, 2)));
+  const auto plant = [](Example& operands) { operands.features[operands.features.count() - 1] = INFINITY; };
+  for (const Sizes& channels : {Sizes{3, 8}, Sizes{40, 40}}) {
+    SCOPED_TRACE(testing::PrintToString(channels));
+    const Example example(neighbors, points.rows(), channels[0], channels[1], plant);
+    for_each_variant({"few_pairs"}, [&] { expect_matches(example, map); });
+  }
+}
+
 // Enough rows for the widest tiles, and more pairs than a block holds at once.
 TEST_P(SparseConv, ManyRowsMatch) {
   const OwnedCoordinateMap points(run, {to_array(random_points(9000, 3, 40, 1), DType::i32, device()), {}, {}});
@@ -359,7 +372,7 @@ TEST_P(SparseConv, TakesStridedViewsAndAWeightOfAnotherDtype) {
 }
 
 TEST_P(SparseConv, MatchesOnRandomProblems) {
-  for_each_trial({"tensor_cores", "narrow_tiles"}, [&](Draw& draw) {
+  for_each_trial({"tensor_cores,few_pairs", "narrow_tiles,few_pairs"}, [&](Draw& draw) {
     const int dimension = draw.between(1, 3), size = draw.between(1, 3);
     const Tensor points = random_points(draw.size(300), dimension, dimension == 1 ? 90 : 5, 1);
     const OwnedCoordinateMap fine(run, {input(points, DType::i32), {}, {}});
@@ -375,7 +388,7 @@ TEST_P(SparseConv, MatchesOnRandomProblems) {
 
 // A network's first, middle and last layers each have kernels of their own.
 TEST_P(SparseConv, UsualLayersMatchOnRandomProblems) {
-  for_each_trial({}, [&](Draw& draw) {
+  for_each_trial({"few_pairs"}, [&](Draw& draw) {
     enum class Place : int { first, middle, last };
     const Place place = draw.one_of({Place::first, Place::middle, Place::last});
     const bool is_first = place == Place::first;

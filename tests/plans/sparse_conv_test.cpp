@@ -142,6 +142,13 @@ TEST(SparseConvPlan, TheWeightsSlicesFillOneWave) {
   EXPECT_LT(blocks(40000, 128, 128), 2 * gpu.multiprocessors);
 }
 
+TEST(SparseConvPlan, OnlyVeryLongSumsTakeRounds) {
+  const auto plan = [](int rows) { return plan_on(cards::h100(), layer(DType::f16, rows, 128, 128)).weight; };
+  EXPECT_EQ(plan(2'000'000).rounds, 1);
+  EXPECT_EQ(plan(20'000'000).rounds, 8);
+  EXPECT_EQ(plan(20'000'000).blocks, 8 * plan(2'000'000).blocks);
+}
+
 TEST(SparseConvPlan, WithoutWgmmaTheLargestWeightsTakeSeveralWaves) {
   const Gpu gpu = cards::a100();
   EXPECT_EQ(plan_on(gpu, layer(DType::f16, 40000, 256, 256)).weight.blocks, gpu.multiprocessors);

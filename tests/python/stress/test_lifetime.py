@@ -49,6 +49,8 @@ def prepare(name, device):
 
 def capture_the_first_call(name):
     call, operands, assert_same = prepare(name, "cuda")
+    if name.startswith("modulated_conv2d"):  # It calls PyTorch's cuDNN and cuBLAS, which cannot start in a capture.
+        with_gradients(lambda x: torch.conv2d(x @ x, x), [torch.ones(8, 8, 3, 3, device="cuda")])
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         captured = call(operands)

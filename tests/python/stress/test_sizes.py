@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.stress, pytest.mark.parametrize("device", ["cuda"], in
 MANY_ELEMENTS = 2**31 + 2**24
 USUAL_ELEMENTS = 2**25
 MANY_VOXELS = 20_000_000
-USUAL_VOXELS = 300_000
+USUAL_VOXELS = 2_000_000  # Fewer would fit the L2 cache, and so cost less for each.
 MOST_BOXES = 2**20
 
 each_workload = pytest.mark.parametrize("workload", WORKLOADS.values(), ids=list(WORKLOADS))

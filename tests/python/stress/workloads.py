@@ -1,4 +1,4 @@
-"""Calls on batches of independent items, which between them reach every kind of GPU kernel.
+"""Calls on batches of independent items, which between them reach the kernels of every operator.
 
 A large batch repeats a few items, so a call on those few tells what each of its results must be.
 """
@@ -14,6 +14,7 @@ from torch import nn
 import fatops
 from fatops import sparse
 from fatops._ops import modulation, sparse_conv
+from fatops._ops.modulation_kernels import CHANGE_LAYOUT
 
 PERIOD = 3
 VOXELS = 499
@@ -75,6 +76,14 @@ def filtered_lrelu(taps, padding):
 
 def scaled_lrelu(x, scale):
     return modulation.activate(x, scale, activation=modulation.Activation("lrelu"))[0]
+
+
+def modulated_layer(x, styles):
+    return fatops.modulated_conv2d(x, x.new_ones(8, x.shape[1], 3, 3), styles, padding=1)
+
+
+def attend(value, locations, weights):
+    return fatops.ms_deform_attn(value, [(33, 31), (17, 15)], None, locations, weights)
 
 
 def deform_conv(outputs):
@@ -151,12 +160,14 @@ WORKLOADS = {
     "modulated_activation": Workload(scaled_lrelu, [(40, 129, 127), (40,)]),
     "modulated_activation_of_odd_width": Workload(scaled_lrelu, [(35, 129, 127), (35,)]),
     "modulated_blur": Workload(blurred, [(40, 129, 127)], has_gradients=False),
+    "modulated_conv2d_in_inference": Workload(modulated_layer, [(40, 129, 127), (40,)], has_gradients=False),
+    "change_of_layout": Workload(lambda x: CHANGE_LAYOUT(x, 40, True), [(35, 129, 127)], has_gradients=False),
     "deform_attn": Workload(
-        lambda value, *samples: fatops.ms_deform_attn(value, [(33, 31), (17, 15)], None, *samples),
+        attend,
         [(1278, 8, 32), (50, 8, 2, 4, 2), (50, 8, 2, 4)],
     ),
     "encoder_attention": Workload(
-        lambda value, *samples: fatops.ms_deform_attn(value, [(33, 31), (17, 15)], None, *samples),
+        lambda value, *samples: attend(value, *(operand.float() for operand in samples)),
         [(1278, 8, 32), (1278, 8, 2, 4, 2), (1278, 8, 2, 4)],
     ),
     "dcnv4": Workload(functools.partial(fatops.dcnv4, groups=5), [(33, 31, 160), (33, 31, 136)]),
