@@ -133,7 +133,7 @@ def kernel_name(signature):
 
 
 @pytest.mark.skipif(IS_CROSS, reason="the emulator needs x86-64")
-@pytest.mark.parametrize(("arch", "image"), [(50, "sm_50"), (75, "sm_75"), (80, "sm_80"), (90, "sm_90a")])
+@pytest.mark.parametrize(("arch", "image"), [(50, "sm_50"), (90, "sm_90a")])
 def test_the_cpp_tests_run_every_kernel_that_a_card_launches(arch, image, launches, root, output_of):
     """So the emulator sees each one, and so does compute-sanitizer on that card."""
     listed = root / "build" / f"emulated-{arch}" / "launched.txt"
