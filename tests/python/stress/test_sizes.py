@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.stress, pytest.mark.parametrize("device", ["cuda"], in
 MANY_ELEMENTS = 2**31 + 2**24
 USUAL_ELEMENTS = 2**25
 MANY_VOXELS = 20_000_000
-USUAL_VOXELS = 2_000_000  # Fewer would fit the L2 cache, and so cost less for each.
+USUAL_VOXELS = 300_000
 MOST_BOXES = 2**20
 
 each_workload = pytest.mark.parametrize("workload", WORKLOADS.values(), ids=list(WORKLOADS))
@@ -119,8 +119,7 @@ def test_twenty_million_voxels(device):
     torch.testing.assert_close(grad_weight[13], neighbors.double().sum().float().expand(16, 16), rtol=1e-3, atol=0)
 
 
+@pytest.mark.parametrize("voxels", [USUAL_VOXELS, MANY_VOXELS // 10])
 @pytest.mark.parametrize("cloud", CLOUDS)
-def test_cost_follows_the_number_of_points(device, cloud):
-    assert_in_proportion(
-        lambda points: functools.partial(count_neighbors, CLOUDS[cloud](points, device), 32), USUAL_VOXELS
-    )
+def test_cost_follows_the_number_of_points(device, cloud, voxels):
+    assert_in_proportion(lambda points: functools.partial(count_neighbors, CLOUDS[cloud](points, device), 32), voxels)
