@@ -1,6 +1,7 @@
 // A scan's maps take less time than their launches do, so there are few, and each overlaps the one before it.
 #include <optional>
 
+#include "coordinates/atomic_exchange.cuh"
 #include "coordinates/host_tables.cuh"
 #include "coordinates/problem.h"
 #include "core/cuda/block_sum.cuh"
@@ -30,24 +31,6 @@ __global__ void __launch_bounds__(kScanThreads)
   }
   if (block_thread() == 0) totals[blockIdx.x] = min(carried, most);
 }
-
-struct AtomicExchange {
-  static __host__ __device__ uint32_t compare_and_swap([[maybe_unused]] uint32_t* slot, uint32_t expected,
-                                                       [[maybe_unused]] uint32_t entry) {
-#ifdef __CUDA_ARCH__
-    // Looking first spares duplicates from queueing on one address.
-    const uint32_t found = *static_cast<volatile uint32_t*>(slot);
-    return found == expected ? atomicCAS(slot, expected, entry) : found;
-#else
-    return expected;
-#endif
-  }
-  static __host__ __device__ void keep_lower([[maybe_unused]] uint32_t* slot, [[maybe_unused]] uint32_t entry) {
-#ifdef __CUDA_ARCH__
-    atomicMin(slot, entry);
-#endif
-  }
-};
 
 // Laid out as `CoordinateMap::count`.
 struct Totals {

@@ -66,13 +66,18 @@ struct HashTable {
   // `Exchange` gives compare_and_swap and keep_lower: atomic on a GPU, plain on the CPU.
   template <typename Exchange>
   FATOPS_INLINE uint32_t insert(const int32_t* keys, int columns, uint32_t row) const {
-    const Point point{keys + int64_t{row} * columns, columns};
+    return insert<Exchange>(Point{keys + int64_t{row} * columns, columns}, keys, row);
+  }
+
+  // The same, under a `point` that the row equals.
+  template <typename Exchange, typename AnyPoint>
+  FATOPS_INLINE uint32_t insert(const AnyPoint& point, const int32_t* keys, uint32_t row) const {
     const uint64_t hash = hash_of(point);
     for (uint32_t slot = home(hash);; slot = (slot + 1) & last) {
       const uint32_t entry = Exchange::compare_and_swap(slots + slot, kEmpty, tag(hash) | row);
       if (entry == kEmpty) return slot;
       const uint32_t other = entry ^ tag(hash);
-      if (other > last || !equals(point, keys + int64_t{other} * columns)) continue;
+      if (other > last || !equals(point, keys + int64_t{other} * point.columns)) continue;
       if (row < other) Exchange::keep_lower(slots + slot, tag(hash) | row);
       return slot;
     }

@@ -46,9 +46,10 @@ void launch_portable_gather(const GatherProblem& problem, DType dtype, const Gat
 struct PairSlices {
   int most;  // Of all the lists together, in one round.
   int rounds;
-  int* starts;              // [volume + 1] gets each offset's first slot, and then the number of slots.
-  void* partials;           // [most * rounds, slot_elements], in the accumulator type.
-  bool operands_are_ready;  // Otherwise the kernel just before may write them.
+  int first_round;    // Of this launch.
+  int* starts;        // [volume + 1] gets each offset's first slot, and then the number of slots.
+  void* partials;     // [most * rounds, slot_elements], in the accumulator type.
+  bool starts_early;  // Otherwise it waits for the kernel just before, which writes operands or is the previous round.
 };
 
 // A slice's sums are [in_channels, out_channels], and start at a whole vector.

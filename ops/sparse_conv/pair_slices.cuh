@@ -4,6 +4,7 @@
 // sorted by row, so all blocks then move down the rows together, and find each other's rows in the L2 cache.
 //
 // Very long lists are first cut into consecutive rounds, each of which is dealt out so, to a wave of blocks of its own.
+// That bounds the error of a sum and, if each round waits for the one before, how far the blocks can drift apart.
 #pragma once
 
 #include <cmath>
@@ -147,7 +148,7 @@ struct WeightTile {
 
   // For the whole block.
   __device__ __forceinline__ void find(const WeightProblem& problem, const PairSlices& slices, int tile_m, int tile_n) {
-    if (!slices.operands_are_ready) pdl_wait();
+    if (!slices.starts_early) pdl_wait();
     pdl_launch_dependents();
     if (block_warp() == 0) {
       const unsigned tiles_n = ceil_div(problem.out_channels, tile_n);
@@ -174,7 +175,8 @@ struct WeightTile {
  private:
   // Only the GPU knows the lists' lengths. Every block cuts them alike, a list to a lane, which saves a launch.
   __device__ __forceinline__ void cut_lists(const WeightProblem& problem, const PairSlices& slices, int job) {
-    const int round = job / slices.most, number = job % slices.most;  // Among the slices of all the lists.
+    const int round = slices.first_round + job / slices.most;
+    const int number = job % slices.most;  // Among the slices of all the lists.
     const float rate = slices_per_pair(problem, slices);
     const bool lists_starts = blockIdx.x == 0;
     FATOPS_KEEP_LOOP

@@ -229,6 +229,18 @@ int choose_weight_tile(const WeightProblem& problem, const Gpu& gpu, WeightPlan&
   return blocks;
 }
 
+void plan_rounds(const WeightProblem& problem, int64_t tiles, WeightPlan& plan) {
+  int64_t rounds = ceil_div(int64_t{problem.capacity} * problem.volume, plan.slices * tuning::kMaxEntriesPerSlice);
+  const bool keeps_step = plan.math != Math::portable && tiles == 1 && problem.volume >= tuning::kMinListsToKeepStep;
+  if (keeps_step) {
+    const int64_t row_bytes = (int64_t{problem.in_channels} + problem.out_channels) * size_of(problem.dtype);
+    rounds = greater(rounds, problem.capacity * row_bytes / tuning::kOperandBytesPerRound);
+  }
+  const int least_rounds = kFewPairs.is_skipped() ? 3 : 1;
+  plan.rounds = static_cast<int>(greater<int64_t>(lesser<int64_t>(rounds, kMaxSlots / plan.slices), least_rounds));
+  plan.launches = keeps_step ? plan.rounds : 1;
+}
+
 WeightPlan plan_weight_gradient(const WeightProblem& problem, Math math, bool follows_gather, const Gpu& gpu) {
   WeightPlan plan;
   plan.math = math;
@@ -260,10 +272,8 @@ WeightPlan plan_weight_gradient(const WeightProblem& problem, Math math, bool fo
   const int64_t further =
       lesser(2 * wave >= 3 * int64_t{problem.volume} ? wave - problem.volume : wave / 2, worthwhile);
   plan.slices = problem.volume + static_cast<int>(greater<int64_t>(further, 1));
-  const int64_t rounds = ceil_div(entries, plan.slices * tuning::kMaxEntriesPerSlice);
-  const int least_rounds = kFewPairs.is_skipped() ? 3 : 1;
-  plan.rounds = static_cast<int>(greater<int64_t>(lesser<int64_t>(rounds, kMaxSlots / plan.slices), least_rounds));
-  plan.blocks = plan.slices * tiles * plan.rounds;
+  plan_rounds(problem, tiles, plan);
+  plan.blocks = plan.slices * tiles * plan.rounds / plan.launches;
   // A submanifold layer's longest list has about a third of the pairs.
   const int longest = plan.slices * plan.rounds / lesser(problem.volume, 3);
   plan.sum_threads = 1 << lesser(log2_ceil(ceil_div(longest, tuning::kSlicesPerSumThread)), 5);

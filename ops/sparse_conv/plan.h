@@ -110,7 +110,8 @@ struct WeightPlan {
   int shared_bytes = 0;
   int slices = 0;  // Of all the lists together in one round, at most.
   int rounds = 1;
-  int64_t blocks = 0;
+  int launches = 1;     // Or one for each round.
+  int64_t blocks = 0;   // Of a launch.
   int sum_threads = 0;  // That add up the slices of one element.
   int bias_groups = 0;  // Groups of rows that the bias's gradient sums apart.
 };

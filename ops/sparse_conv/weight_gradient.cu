@@ -202,8 +202,11 @@ void WeightGradient::run(const Call& call, PdlChain& chain, Overlap overlap) con
       const auto launch_slices = plan_.kernel == WeightKernel::wide     ? launch_wide_weight
                                  : plan_.kernel == WeightKernel::narrow ? launch_narrow_weight
                                                                         : launch_portable_weight;
-      const PairSlices slices{plan_.slices, plan_.rounds, starts_, partials_, overlap == Overlap::with_previous};
-      launch_slices(problem_, plan_, slices, call);
+      PairSlices slices{plan_.slices, plan_.rounds, 0, starts_, partials_, overlap == Overlap::with_previous};
+      for (; slices.first_round < plan_.launches; ++slices.first_round) {
+        launch_slices(problem_, plan_, slices, call);
+        slices.starts_early = false;
+      }
       const int vectors = kSumThreads / plan_.sum_threads;
       const int64_t blocks = problem_.volume * ceil_div(slot_elements(problem_), vectors * kPerVector<Real>);
       // A missing pair is zeros in both operands, so only the rounding of fp32 operands can spoil an infinity.

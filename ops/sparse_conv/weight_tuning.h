@@ -48,6 +48,13 @@ constexpr int kMinPairsPerSlice = 128;
 // Tensor cores round their sums toward zero, so a long sum comes out small: on an H100, by 0.9% over 1.3 million pairs
 // of fp16. Longer slices than this are summed in rounds, which keeps the loss near that of rounding the result to fp16.
 constexpr int64_t kMaxEntriesPerSlice = int64_t{1} << 18;
+// Over millions of rows the blocks drift apart, and no longer find each other's rows in the L2 cache. On 3 million
+// shuffled voxels of a solid, a layer of 32 channels in fp32 reads 15.2 GB in one launch, 11.7 in 4 and 10.9 in 8. On
+// ten shells the weight's gradient of 128 channels takes 3,245 in one, and 2,510, 2,599 and 2,874 in 4, 8 and 32.
+// Layers of several tiles are bound by arithmetic, and lose up to 15% by waiting.
+constexpr int64_t kOperandBytesPerRound = int64_t{160} << 20;
+// Not measured: the 8 lists of a strided layer share few rows.
+constexpr int kMinListsToKeepStep = 9;
 // Of the longest list. A layer of 128 channels takes 58.0 with 11, 53.4 with 22 and 53.3 with 44; one of 32 takes 18.3,
 // 18.4 and 18.8.
 constexpr int kSlicesPerSumThread = 22;

@@ -164,14 +164,48 @@ TEST_P(Coordinates, OrdersTheRowsOfSeveralBlocks) {
   expect_neighbors(map, map, cube_displacements(3, 3));
 }
 
-TEST_P(Coordinates, FiltersTheCellsOfALongSearch) {
-  if (!device().is_cuda()) GTEST_SKIP() << "only a GPU filters";
+// The ends of int32 cut bricks in two, and are 2 apart modulo 2 ^ 32.
+TEST_P(Coordinates, ALongSearchMatchesAtTheEndsOfInt32) {
+  if (!device().is_cuda()) GTEST_SKIP() << "only a GPU indexes bricks";
   Tensor points = random_points(6300, 3, 20, 1);
-  const double ends[] = {0, INT32_MAX - 1, 0, 0, 0, INT32_MIN, 0, 0};
+  const double ends[] = {0, INT32_MAX - 1, 0, 0, 0, INT32_MIN, 0, 0, 0, INT32_MIN + 2, 0, 0};
   std::copy(std::begin(ends), std::end(ends), points.values.begin());
   const OwnedCoordinateMap map = map_of(points);
   ASSERT_GT(map.rows() * 343, 1 << 21);
   expect_neighbors(map, map, cube_displacements(3, 7, 2));
+}
+
+// The widths are the most that two bricks and four always cover, and one more.
+TEST_P(Coordinates, FindsNeighborsInWindowsOfAnyShapeAndPlace) {
+  Draw draw(0);
+  for (const int width : {1, 5, 6, 13, 14}) {
+    for (const int centre : {0, INT32_MIN + 8, INT32_MAX - 8}) {
+      SCOPED_TRACE(testing::Message() << "width " << width << " round " << centre);
+      const int steps[] = {1, draw.between(1, 3), draw.one_of({1, 2, 5})};
+      Tensor points = random_points(300, 3, 8, width), displacements({40, 3});
+      for (int64_t row = 0; row < points.sizes[0]; ++row) points[4 * row + 2] += centre;
+      for (int index = 0; index < displacements.count(); ++index) {
+        const int place = index < 3 ? 0 : index < 6 ? width - 1 : draw.between(0, width - 1);
+        displacements[index] = (place - 1 - index % 3) * steps[index % 3];
+      }
+      const OwnedCoordinateMap map = map_of(points);
+      for_each_variant({"few_lookups"}, [&] { expect_neighbors(map, map, host_table(displacements)); });
+    }
+  }
+}
+
+TEST_P(Coordinates, RowsThatTheTableLacksAreNobodysNeighbors) {
+  const OwnedCoordinateMap map = map_of({{2, 4}, {-1, -1, -1, 0, -1, -1, -1, 0}});
+  const Array padded = to_array({{3, 4}, {-1, -1, -1, 0, -1, -1, -1, -1, -1, -1, -1, 0}}, DType::i32, device());
+  Tensor expected({1, 27});
+  std::fill(expected.values.begin(), expected.values.end(), -1);
+  expected[13] = 0;
+  for_each_variant({"few_lookups"}, [&] {
+    const Operand neighbors = output({1, 27}, DType::i32), order = output({1}, DType::i32);
+    run(find_neighbors, map.coordinates, CoordinateMap{padded, map.table}, cube_displacements(3, 3),
+        NeighborTable{neighbors, order});
+    EXPECT_TRUE(is_close(neighbors, expected));
+  });
 }
 
 TEST_P(Coordinates, MatchesOnRandomProblems) {
@@ -181,8 +215,8 @@ TEST_P(Coordinates, MatchesOnRandomProblems) {
     const OwnedCoordinateMap map(run, {input(points, draw.one_of({DType::i32, DType::i64})), {}, {}});
     expect_map_of(points, map);
     const OwnedCoordinateMap other = map_of(random_points(draw.size(1500), dimension, radius, 2));
-    const int size = draw.one_of({1, 2, 3, 3});
-    expect_neighbors(map, other, cube_displacements(dimension, size, draw.between(1, 2)));
+    const int size = dimension == 3 ? draw.one_of({1, 2, 3, 3, 4, 6, 7}) : draw.one_of({1, 2, 3, 3});
+    expect_neighbors(map, other, cube_displacements(dimension, size, draw.between(1, 3)));
   });
 }
 

@@ -188,16 +188,20 @@ TEST_P(SparseConv, TilesOf96ColumnsMatch) {
   }
 }
 
-// Most lists are so short that their last rounds are empty. In fp32 the infinity is summed again.
+// Most lists are so short that their last rounds are empty. In fp32 the infinity is summed again. The larger kernel
+// takes a launch for each round.
 TEST_P(SparseConv, TheWeightsGradientMatchesInRounds) {
   const OwnedCoordinateMap points = random_map(200);
-  const OwnedKernelMap map(run, points, points, cube_displacements(3, 2));
-  const Tensor neighbors = neighbors_between(points, points, to_tensor(cube_displacements(3, 2)));
   const auto plant = [](Example& operands) { operands.features[operands.features.count() - 1] = INFINITY; };
-  for (const Sizes& channels : {Sizes{3, 8}, Sizes{40, 40}}) {
-    SCOPED_TRACE(testing::PrintToString(channels));
-    const Example example(neighbors, points.rows(), channels[0], channels[1], plant);
-    for_each_variant({"few_pairs"}, [&] { expect_matches(example, map); });
+  for (const int size : {2, 3}) {
+    const Array offsets = cube_displacements(3, size);
+    const OwnedKernelMap map(run, points, points, offsets);
+    const Tensor neighbors = neighbors_between(points, points, to_tensor(offsets));
+    for (const Sizes& channels : {Sizes{3, 8}, Sizes{40, 40}}) {
+      SCOPED_TRACE(testing::PrintToString(Sizes{size, channels[0], channels[1]}));
+      const Example example(neighbors, points.rows(), channels[0], channels[1], plant);
+      for_each_variant({"few_pairs"}, [&] { expect_matches(example, map); });
+    }
   }
 }
 

@@ -143,10 +143,19 @@ TEST(SparseConvPlan, TheWeightsSlicesFillOneWave) {
 }
 
 TEST(SparseConvPlan, OnlyVeryLongSumsTakeRounds) {
+  const auto plan = [](int rows) { return plan_on(cards::h100(), layer(DType::f16, rows, 256, 256)).weight; };
+  EXPECT_EQ(plan(600'000).rounds, 1);
+  EXPECT_EQ(plan(5'000'000).rounds, 8);
+  EXPECT_EQ(plan(5'000'000).launches, 1);
+  EXPECT_EQ(plan(5'000'000).blocks, 8 * plan(600'000).blocks);
+}
+
+TEST(SparseConvPlan, TheRoundsOfOneTileWaitForEachOther) {
   const auto plan = [](int rows) { return plan_on(cards::h100(), layer(DType::f16, rows, 128, 128)).weight; };
-  EXPECT_EQ(plan(2'000'000).rounds, 1);
-  EXPECT_EQ(plan(20'000'000).rounds, 8);
-  EXPECT_EQ(plan(20'000'000).blocks, 8 * plan(2'000'000).blocks);
+  EXPECT_EQ(plan(600'000).rounds, 1);
+  EXPECT_EQ(plan(3'000'000).rounds, 9);
+  EXPECT_EQ(plan(3'000'000).launches, 9);
+  EXPECT_EQ(plan(3'000'000).blocks, plan(600'000).blocks);
 }
 
 TEST(SparseConvPlan, WithoutWgmmaTheLargestWeightsTakeSeveralWaves) {
