@@ -26,7 +26,7 @@ void call_sparse_conv(Trial& trial) {
   const auto width = [&] { return trial.draw.one_in(2) ? trial.size(10) : 8 << trial.draw.between(0, 6); };
   const int64_t dimension = trial.draw.between(2, 3), in_channels = width(), out_channels = width();
   const OwnedCoordinateMap from = call_coordinates(trial, dimension), to = call_coordinates(trial, dimension);
-  const Array offsets = cube_displacements(dimension, trial.draw.between(1, 5));
+  const Array offsets = cube_displacements(dimension, trial.draw.between(1, 6));
   const OwnedKernelMap map(trial.run, from, to, offsets);
   const Array features = trial.array({from.rows(), in_channels}), output = trial.array({to.rows(), out_channels});
   const Array weight = Trial::array({offsets.view().sizes[0], in_channels, out_channels}, trial.any_dtype());
