@@ -2,7 +2,7 @@
 //
 //     columns = grad_output weight          a product
 //     columns = the samples                 columns.cu, which passes on what they held
-//     grad_weight += grad_output' columns   a product
+//     grad_weight += grad_output' columns   a product, or several if one sum would be too long to be accurate
 #include "deform_conv/columns.cuh"
 #include "sparse_conv/cublas.h"
 #include "sparse_conv/portable_gemm.cuh"
@@ -91,6 +91,11 @@ __global__ void __launch_bounds__(kSumThreads)
 
 namespace {
 
+DenseProducts::Matrices advanced(DenseProducts::Matrices matrices, int64_t elements, DType dtype) {
+  matrices.data = static_cast<char*>(matrices.data) + elements * size_of(dtype);
+  return matrices;
+}
+
 class Backward {
  public:
   Backward(const Problem& problem, const BackwardPlan& plan, Call& call)
@@ -150,31 +155,50 @@ class Backward {
     if (has_gradients) multiply({count, depth, outputs, shape_.groups, of_grads, weight, columns, dtype, dtype}, call);
     if (has_gradients || problem_.grad.weight) pass.run(first, count, call);
     if (!problem_.grad.weight) return;
-    multiply({outputs,
-              depth,
-              count,
-              shape_.groups,
-              {own_grads, grads().width, outputs, true},
-              columns,
-              {after_.weight.data, depth, matrix},
-              dtype,
-              accumulator_dtype(dtype),
-              first > 0},
-             call);
+    const DenseProducts::Matrices transposed_grads{own_grads, grads().width, outputs, true};
+    const DenseProducts::Matrices sums{after_.weight.data, depth, matrix};
+    const int length = ceil_div(count, ceil_div(ceil_div(count, plan_.slices), tuning::kMostPixelsPerSum));
+    for (int done = 0; done < count; done += length) {
+      multiply({outputs, depth, lesser(length, count - done), shape_.groups,
+                advanced(transposed_grads, int64_t{done} * transposed_grads.pitch, dtype),
+                advanced(columns, int64_t{done} * columns.pitch, dtype), sums, dtype, accumulator_dtype(dtype),
+                first + done > 0},
+               call);
+    }
   }
 
-  void multiply(DenseProducts products, const Call& call) const {
-    const int slices = products.a.is_transposed ? plan_.slices : 1;
-    if (plan_.uses_cublas) {
-      if (slices > 1) {  // The plan has made sure of one group, and of slices that are equally long.
-        products.count = slices;
-        products.k /= slices;
-        products.a.stride = int64_t{products.k} * products.a.pitch;
-        products.b.stride = int64_t{products.k} * products.b.pitch;
-      }
-      return convolution::cublas_products(products, call.allows_tf32(), workspace_, tuning::kCublasWorkspaceBytes,
-                                          call.stream());
+  void multiply_with_cublas(const DenseProducts& products, const Call& call) const {
+    convolution::cublas_products(products, call.allows_tf32(), workspace_, tuning::kCublasWorkspaceBytes,
+                                 call.stream());
+  }
+
+  // A batch has one stride and one length. So each group is a batch of slices, and the pixels left over come last.
+  void multiply_slices_with_cublas(const DenseProducts& whole, int slices, const Call& call) const {
+    const int length = whole.k / slices;
+    DenseProducts part = whole;
+    part.k = length;
+    part.count = slices;
+    for (int group = 0; group < whole.count; ++group) {
+      part.a = advanced(whole.a, group * whole.a.stride, whole.dtype);
+      part.b = advanced(whole.b, group * whole.b.stride, whole.dtype);
+      part.d = advanced(whole.d, group * whole.d.stride, whole.result_dtype);
+      part.a.stride = int64_t{length} * whole.a.pitch;
+      part.b.stride = int64_t{length} * whole.b.pitch;
+      part.d.stride *= whole.count;
+      multiply_with_cublas(part, call);
     }
+    DenseProducts rest = whole;
+    rest.k = whole.k % slices;
+    rest.a = advanced(whole.a, slices * part.a.stride, whole.dtype);
+    rest.b = advanced(whole.b, slices * part.b.stride, whole.dtype);
+    rest.adds = true;
+    if (rest.k > 0) multiply_with_cublas(rest, call);
+  }
+
+  void multiply(const DenseProducts& products, const Call& call) const {
+    const int slices = products.a.is_transposed ? plan_.slices : 1;
+    if (plan_.uses_cublas)
+      return slices == 1 ? multiply_with_cublas(products, call) : multiply_slices_with_cublas(products, slices, call);
     const int64_t tiles =
         int64_t{ceil_div(products.m, kPortableTileM)} * ceil_div(products.n, portable_tile_n(size_of(products.dtype)));
     with_float_type(products.dtype, [&](auto type) {

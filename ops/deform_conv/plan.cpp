@@ -38,6 +38,27 @@ int count_even_slices(int64_t tiles, int pixels, const Gpu& gpu) {
   return best;
 }
 
+// Enough to fill the GPU. cuBLAS splits K itself for one group, but not for a batch of them.
+int count_weight_slices(const Problem& problem, const BackwardPlan& plan, bool allows_tf32, const Gpu& gpu) {
+  const Shape& shape = problem.shape;
+  const Chunks chunks(shape, problem.dtype);
+  const int depth = chunks.depth * chunks.elements;
+  if (!plan.uses_cublas) {
+    const int64_t tiles = int64_t{shape.groups} * ceil_div(shape.group_outputs(), convolution::kPortableTileM) *
+                          ceil_div(depth, portable_tile_n(size_of(problem.dtype)));
+    const auto to_fill = static_cast<int>(ceil_div<int64_t>(4 * int64_t{gpu.multiprocessors}, tiles));
+    return lesser(to_fill, ceil_div(plan.round, 256));
+  }
+  const int64_t tiles = int64_t{ceil_div(shape.group_outputs(), 128)} * ceil_div(depth, 128);
+  if (shape.groups > 1) {
+    const auto to_fill = static_cast<int>(tuning::kWavesOfSlices * gpu.multiprocessors / tiles);
+    const int slices = lesser(to_fill, plan.round / tuning::kLeastPixelsPerSlice);
+    return slices / shape.groups >= tuning::kLeastSlicesPerGroup ? slices : 1;
+  }
+  const bool is_one_tf32_round = problem.dtype == DType::f32 && allows_tf32 && plan.round == shape.out_pixels();
+  return is_one_tf32_round ? count_even_slices(tiles, plan.round, gpu) : 1;
+}
+
 bool admits_cublas(DType dtype, const Gpu& gpu, bool (*has_cublas)(), Refusals& refusals) {
   const bool has_type = dtype != DType::bf16 || gpu.image.arch >= convolution::kTensorArch;
   const char* obstacle = !has_type ? "in this image it takes no bf16" : has_cublas() ? nullptr : "it was not found";
@@ -160,7 +181,6 @@ BackwardPlan plan_backward(const Problem& problem, bool deterministic, bool allo
   const Chunks chunks(shape, problem.dtype);
   BackwardPlan plan{};
   plan.uses_cublas = admits_cublas(problem.dtype, gpu, has_cublas, refusals);
-  const int pixels = shape.out_pixels();
   plan.round = round_within(tuning::kBackwardColumnBytes, chunks.column_bytes(shape), shape);
 
   // A lane takes two pieces of up to four channels.
@@ -183,15 +203,7 @@ BackwardPlan plan_backward(const Problem& problem, bool deterministic, bool allo
   // On an H100, bevformer_stage4 in TF32 then takes 591 us and not 617.
   plan.transposes_weight = plan.uses_cublas && problem.dtype == DType::f32;
 
-  const int depth = chunks.depth * chunks.elements;
-  if (!plan.uses_cublas) {
-    const int64_t tiles = int64_t{shape.groups} * ceil_div(shape.group_outputs(), convolution::kPortableTileM) *
-                          ceil_div(depth, portable_tile_n(size_of(problem.dtype)));
-    const auto to_fill = static_cast<int>(ceil_div<int64_t>(4 * int64_t{gpu.multiprocessors}, tiles));
-    plan.slices = lesser(to_fill, ceil_div(plan.round, 256));
-  } else if (problem.dtype == DType::f32 && allows_tf32 && shape.groups == 1 && plan.round == pixels) {
-    plan.slices = count_even_slices(int64_t{ceil_div(shape.out_channels, 128)} * ceil_div(depth, 128), pixels, gpu);
-  }
+  plan.slices = count_weight_slices(problem, plan, allows_tf32, gpu);
 
   constexpr const char* kNames[][3] = {{"columns", "columns, sorted", "columns, by cell"},
                                        {"columns, cuBLAS", "columns, cuBLAS, sorted", "columns, cuBLAS, by cell"}};

@@ -56,6 +56,16 @@ constexpr int kWarpsPerSmForLongRuns = 32;
 // In samples. bevformer_stage3 takes 452, 436 and 436 with 1, 3 and 6.
 constexpr int kPrefetchDistance = 3;
 
+// Tensor cores round their sums toward zero, so a long sum comes out small: the weight's gradient by 0.22% over 350,000
+// pixels, and by 0.87% over 1.4 million.
+constexpr int kMostPixelsPerSum = 1 << 17;
+// Sliced, the groups take a launch each. On an H200, two images of 128 x 128 with 64 channels in 2 groups then take 131
+// and not 160, and in TF32 201 and not 477. With 16 groups and 64 slices, fp16 loses 6% and TF32 gains 30%. No other
+// values have been measured.
+constexpr int kWavesOfSlices = 2;
+constexpr int kLeastPixelsPerSlice = 2048;
+constexpr int kLeastSlicesPerGroup = 4;
+
 // The model by which the weight's gradient is sliced for cuBLAS. No alternative has been measured.
 constexpr int kMostEvenSlices = 6;
 constexpr int kPixelsToWriteATile = 256;

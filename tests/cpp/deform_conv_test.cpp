@@ -186,6 +186,12 @@ TEST_P(DeformConv, WithGroupsAndOffsetGroupsThatCross) {
   expect_matches_reference(Example({{2, 18, 3, 4}, 6, 2, 3}));
 }
 
+// With cuBLAS, each group's weight takes eight slices of the pixels, and one pixel is left over.
+TEST_P(DeformConv, WithGroupsOverManyPixels) {
+  if (!device().is_cuda()) GTEST_SKIP() << "only a GPU slices the pixels";
+  expect_matches_reference(Example({{1, 4, 113, 145}, 4, 2, 1, {1, 1}, {}}));
+}
+
 TEST_P(DeformConv, DepthwiseAndWithNoMaskOrBias) {
   expect_matches_reference(Example({{1, 3, 5, 6}, 3, 3, 1, {2, 3}, {{2, 1}, {0, 2}, {1, 2}}, false}));
 }

@@ -74,6 +74,19 @@ TEST(DeformConvPlan, TheColumnsInMemoryDoNotGrowWithTheImage) {
   EXPECT_LE(backward_of(large).round * column_bytes, tuning::kBackwardColumnBytes);
 }
 
+TEST(DeformConvPlan, AFewGroupsOverManyPixelsAreSlicedForCublas) {
+  const auto slices = [](int side, int groups) {
+    Problem problem = layer(DType::f16, side, 64, 64);
+    problem.shape.groups = groups;
+    problem.shape.segment /= groups;
+    return backward_of(problem).slices;
+  };
+  EXPECT_GT(slices(128, 2), 1);
+  EXPECT_EQ(slices(128, 1), 1);
+  EXPECT_EQ(slices(128, 8), 1);
+  EXPECT_EQ(slices(32, 2), 1);
+}
+
 TEST(DeformConvPlan, SamplesAreSortedOnlyForLargeProblemsWithWideOffsetGroups) {
   EXPECT_EQ(backward_of(layer(DType::f16, 128, 128, 128)).order, Order::sorted);
   EXPECT_EQ(backward_of(layer(DType::f16, 128, 128, 128, 8)).order, Order::as_given);

@@ -215,6 +215,20 @@ def test_the_forward_workspace_grows_by_one_copy_of_the_input(device, allocation
     assert spare_bytes(4 if device == "cpu" else 400) <= spare_bytes(1) + partial_sums
 
 
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("groups", [1, 2, 16])
+def test_the_weights_gradient_over_millions_of_pixels_is_not_too_small(device, dtype, groups):
+    """Tensor cores round their sums toward zero. The values have few bits, so nothing else rounds."""
+    x, grad = (torch.randint(1, 64, (3, 16, 999, 1001), device=device).to(dtype) / 64 for _ in range(2))
+    weight = torch.ones(16, 16 // groups, 1, 1, device=device, requires_grad=True)
+    (got,) = torch.autograd.grad(fatops.deform_conv2d(x, torch.zeros_like(x[:, :2]), weight), weight, grad)
+    (expected,) = torch.autograd.grad(
+        functional.conv2d(x.double(), weight.double(), groups=groups), weight, grad.double()
+    )
+    torch.testing.assert_close(got, expected, rtol=1e-3, atol=0)
+
+
 def test_an_empty_batch(device):
     given = operands(device, shape=(0, 16, 5, 5))
     results = with_gradients(lambda *tensors: fatops.deform_conv2d(**dict(zip(given, tensors))), given.values())

@@ -180,6 +180,9 @@ WORKLOADS = {
         torch.float32,
         weights=[(24, 72, 3, 3), (24,)],
     ),
+    "grouped_deform_conv": Workload(
+        functools.partial(fatops.deform_conv2d, padding=1), [(24, 33, 31), (18, 33, 31)], weights=[(16, 12, 3, 3)]
+    ),
     "flow_projection": Workload(lambda flow: fatops.flow_projection(flow, None, True), [(2, 129, 127)]),
     "flow_projection_with_holes": Workload(fatops.flow_projection, [(2, 33, 31)]),
     "filter_interpolation": Workload(fatops.filter_interpolation, [(67, 65, 63), (2, 65, 63), (16, 65, 63)]),
