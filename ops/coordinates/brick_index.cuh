@@ -31,7 +31,7 @@ struct Places {
     return static_cast<int>(bytes * (1U << 16 | side << 8 | side * side) >> 16 & 0xff);
   }
   __device__ __forceinline__ int cell() const { return Places{bytes & 0x030303U}.flat(kBrickSide); }
-  __device__ __forceinline__ Places brick() const { return {bytes >> 2 & 0x030303U}; }
+  __device__ __forceinline__ Places brick() const { return {bytes >> 2 & 0x3f3f3fU}; }
 };
 
 // A brick as a point of a `HashTable`: its lowest cell, which may lie outside int32. It equals any key that it holds.

@@ -15,11 +15,13 @@ struct BrickWindow {
   CellSpacing spacing;
   int32_t lowest[3];  // Along each axis, the least displacement,
   int32_t widths[3];  // and the cells from there to the greatest.
+  int32_t sides[3];   // The bricks that those cells can reach.
+
+  FATOPS_INLINE int bricks() const { return sides[0] * sides[1] * sides[2]; }
 };
 
 struct BrickSearch {
   BrickWindow window;
-  int side;                     // The bricks that the window can reach along an axis: 2 or 4.
   std::vector<int64_t> places;  // Each offset's `Places`, counted from the window's lowest cell.
   BrickIndexBuilder builder;
 

@@ -175,18 +175,22 @@ TEST_P(Coordinates, ALongSearchMatchesAtTheEndsOfInt32) {
   expect_neighbors(map, map, cube_displacements(3, 7, 2));
 }
 
-// The widths are the most that two bricks and four always cover, and one more.
+// The widths are the most that two bricks cover, that a block has room for, and that a byte can count; and one more.
 TEST_P(Coordinates, FindsNeighborsInWindowsOfAnyShapeAndPlace) {
   Draw draw(0);
-  for (const int width : {1, 5, 6, 13, 14}) {
+  for (const Sizes& widths : {Sizes{1, 1, 1}, Sizes{5, 5, 5}, Sizes{6, 6, 6}, Sizes{14, 2, 9}, Sizes{25, 25, 25},
+                              Sizes{26, 25, 25}, Sizes{2, 253, 1}, Sizes{2, 254, 1}}) {
     for (const int centre : {0, INT32_MIN + 8, INT32_MAX - 8}) {
-      SCOPED_TRACE(testing::Message() << "width " << width << " round " << centre);
+      SCOPED_TRACE(testing::PrintToString(widths) + " round " + std::to_string(centre));
       const int steps[] = {1, draw.between(1, 3), draw.one_of({1, 2, 5})};
-      Tensor points = random_points(300, 3, 8, width), displacements({40, 3});
+      const int below = centre > 0 ? static_cast<int>(widths[1]) - 2 : 2;
+      Tensor points = random_points(300, 3, 8, static_cast<int>(widths[0])),
+             displacements({widths[1] > 9 ? 400 : 70, 3});
       for (int64_t row = 0; row < points.sizes[0]; ++row) points[4 * row + 2] += centre;
       for (int index = 0; index < displacements.count(); ++index) {
-        const int place = index < 3 ? 0 : index < 6 ? width - 1 : draw.between(0, width - 1);
-        displacements[index] = (place - 1 - index % 3) * steps[index % 3];
+        const int axis = index % 3, last = static_cast<int>(widths[axis]) - 1;
+        const int place = index < 3 ? 0 : index < 6 ? last : draw.between(0, last);
+        displacements[index] = (place - (axis == 1 ? below : 1 + axis)) * steps[axis];
       }
       const OwnedCoordinateMap map = map_of(points);
       for_each_variant({"few_lookups"}, [&] { expect_neighbors(map, map, host_table(displacements)); });
