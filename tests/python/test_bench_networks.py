@@ -126,6 +126,15 @@ def test_implementations_take_turns_and_a_wrong_one_is_not_timed(cloud):
     assert turns == ["original", "fatops"] * 4
 
 
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_a_model_is_timed_on_the_default_stream(cloud, device, monkeypatch):
+    streams = set()
+    monkeypatch.setattr(timing, "eager_batch", lambda *_: streams.add(torch.cuda.current_stream()) or 1000.0)
+    with timing.on_stream(torch.cuda.Stream()):
+        worker.run_case(quick_case("centerpoint_backbone", cloud), torch.device(device), {}, set(), lambda *_: None)
+    assert streams == {torch.cuda.default_stream()}
+
+
 @pytest.mark.usefixtures("untimed")
 def test_profiling_adds_the_gpus_time_to_the_rows_that_have_a_wall_time(cloud, monkeypatch):
     case = quick_case("centerpoint_backbone", cloud)

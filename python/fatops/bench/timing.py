@@ -84,16 +84,18 @@ def autograd_on_this_thread() -> ContextManager[object]:
 
 
 @contextlib.contextmanager
-def on_default_stream(device: torch.device, wanted: bool) -> Iterator[None]:
-    if not wanted or device.type != "cuda":
-        yield
-        return
+def on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
+    """The work inside follows all earlier work, and precedes all later work."""
     torch.cuda.synchronize()
     try:
-        with torch.cuda.stream(torch.cuda.default_stream()):
+        with torch.cuda.stream(stream):
             yield
     finally:
         torch.cuda.synchronize()
+
+
+def on_default_stream(device: torch.device, wanted: bool = True) -> ContextManager[None]:
+    return on_stream(torch.cuda.default_stream()) if wanted and device.type == "cuda" else contextlib.nullcontext()
 
 
 def gpu_time(run: Run, device: torch.device, method: str, wall: Timing, sets: int) -> Timing:
@@ -144,7 +146,7 @@ def _queued_time(action: Callable[[], object], head_start: float) -> float:
 def captured(action: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
     """A CUDA graph of `action`, and what `action` returned."""
     # torch.cuda.graph would collect garbage, which takes longer than the timing, and move to a stream of its own,
-    # whereas a backward pass runs on the stream of its forward pass. The worker's current stream can be captured.
+    # whereas a backward pass runs on the stream of its forward pass. The current stream must not be the default.
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin()
     try:

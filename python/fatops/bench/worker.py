@@ -11,7 +11,7 @@ from typing import Any, Callable, Iterator
 import torch
 
 import fatops
-from fatops.bench import results
+from fatops.bench import results, timing
 from fatops.bench.cases import FAMILIES, Case
 from fatops.bench.measure import Measurer
 from fatops.bench.networks.measure import Race, profiled
@@ -41,7 +41,8 @@ def open_device(name: str | None) -> torch.device:
         return torch.device("cpu")
     torch.cuda.set_device(device)
     # The default stream cannot be captured, and a backward pass runs where its forward pass ran and its leaves were
-    # first used. So all the work is done on one other stream.
+    # first used. So operators run on one other stream. Whole models go back to the default, as in a user's program:
+    # any other costs a CPU-bound model 3 to 9%.
     torch.cuda.set_stream(torch.cuda.Stream())
     return device
 
@@ -90,7 +91,7 @@ def _run_operator(measurer: Measurer, done: set[str], send: Send) -> None:
 def _run_network(network: Network, done: set[str], send: Send) -> None:
     for pass_name in network.case.passes:
         race = Race(network, pass_name)
-        with network.settings():
+        with timing.on_default_stream(network.device), network.settings():
             for name, build in network.implementations(pass_name).items():
                 row = results.new_row(network.case.name, pass_name, name)
                 if row["name"] not in done:
@@ -108,7 +109,7 @@ def profile_case(case: Case, device: torch.device, rows: dict[str, Row], done: s
     torch.cuda.empty_cache()
     network = workload_of(case, device)
     for pass_name in case.passes:
-        with network.settings():
+        with timing.on_default_stream(device), network.settings():
             for implementation, build in network.implementations(pass_name).items():
                 row = results.new_row(case.name, pass_name, implementation)
                 if row["name"] in timed - done:

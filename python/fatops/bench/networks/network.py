@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fatops.bench.cases import Case
-from fatops.bench.timing import captured
+from fatops.bench.timing import captured, on_stream
 
 Step = Callable[[], Tensor]
 """One inference, or one forward and backward pass. It returns the model's output."""
@@ -53,8 +53,9 @@ class Network:
 
 def replayed(step: Step) -> Step:
     """`step` in a CUDA graph."""
-    step()
-    graph, output = captured(step)
+    with on_stream(torch.cuda.Stream()):
+        step()
+        graph, output = captured(step)
 
     def replay(owner: Step = step) -> Tensor:  # The graph does not keep the weights alive.
         graph.replay()
