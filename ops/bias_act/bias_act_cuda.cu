@@ -82,8 +82,10 @@ struct BiasIndexer {
     channels = Divisor(problem.channels);
   }
 
+  // Returns how many elements there are from `first` to the next change of channel.
   template <typename T>
-  __device__ __forceinline__ void load(const Problem& problem, int64_t first, Accumulator<T> (&bias)[kPack<T>]) const {
+  __device__ __forceinline__ int64_t load(const Problem& problem, int64_t first,
+                                          Accumulator<T> (&bias)[kPack<T>]) const {
     using Real = Accumulator<T>;
     Place place{};
     if (narrow_indices) {
@@ -104,6 +106,7 @@ struct BiasIndexer {
 #pragma unroll
       for (int index = 0; index < kPack<T>; ++index) bias[index] = mixed.of[index];
     }
+    return place.left;
   }
 
  private:
@@ -132,40 +135,72 @@ struct BiasIndexer {
   }
 };
 
+// Returns the pack's bits of `pieces`.
+template <typename T, bool Smooth, typename Real>
+__device__ __forceinline__ unsigned activate(const Problem& problem, const Pack<T, kPack<T>>& pack,
+                                             const Real (&bias)[kPack<T>], Real (&values)[kPack<T>]) {
+  const Scalars<Real> scalars(problem);
+  unsigned bits = 0;
+  widen_pack(pack, values);
+#pragma unroll
+  for (int index = 0; index < kPack<T>; ++index) {
+    const Real t = values[index] + bias[index];
+    const Real value = Smooth ? scalars.gain * curve_at(problem.activation, t, false).value : scalars.piecewise(t);
+    const bool cut = fabs(value) > scalars.clamp;
+    values[index] = cut ? copysign(scalars.clamp, value) : value;
+    if (!(t > 0)) bits |= kBelowZero << 2 * index;
+    if (cut) bits |= kClamped << 2 * index;
+  }
+  return bits;
+}
+
+// The elements from one of a thread's packs to the next.
+template <typename T>
+constexpr int64_t kForwardStep = int64_t{kThreads} * kPack<T>;
+
+// Finding the bias and the array's end for every pack would take as many instructions as the activation does, and in 16
+// bits they are the limit. `is_periodic` says that the channels repeat after a step, as is usual with channels last.
 template <typename T, bool Smooth>
-__global__ void __launch_bounds__(kThreads) forward_kernel(const Problem problem, const BiasIndexer indexer) {
+__global__ void __launch_bounds__(kThreads)
+    forward_kernel(const Problem problem, const BiasIndexer indexer, const bool is_periodic) {
   using Real = Accumulator<T>;
   constexpr int kLoads = kForwardLoads<Smooth>;
-  const Scalars<Real> scalars(problem);
-  const auto first_of = [](int load) {
-    return ((int64_t{blockIdx.x} * kLoads + load) * kThreads + threadIdx.x) * kPack<T>;
+  constexpr int64_t kStep = kForwardStep<T>, kReach = (kLoads - 1) * kStep + kPack<T>;
+  const int64_t first_pack = int64_t{blockIdx.x} * kLoads * kThreads + threadIdx.x, start = first_pack * kPack<T>;
+  const auto save_pieces = [&](int load, unsigned bits) {
+    if (Smooth || problem.pieces == nullptr) return;
+    reinterpret_cast<PieceBits<T>*>(problem.pieces)[first_pack + int64_t{load} * kThreads] =
+        static_cast<PieceBits<T>>(bits);
   };
-  Pack<T, kPack<T>> packs[kLoads];
+  Real bias[kPack<T>] = {}, values[kPack<T>];
+
+  if (kLoads > 1 && start + kReach <= problem.count) {
+    Pack<T, kPack<T>> packs[kLoads];
 #pragma unroll
-  for (int load = 0; load < kLoads; ++load) packs[load] = load_pack<T>(problem.x, first_of(load), problem.count);
+    for (int load = 0; load < kLoads; ++load) {
+      packs[load] = Pack<T, kPack<T>>::load_constant(static_cast<const T*>(problem.x) + start + load * kStep);
+    }
+    const bool keeps_bias = !problem.bias || indexer.load<T>(problem, start, bias) >= kReach || is_periodic;
 #pragma unroll
+    for (int load = 0; load < kLoads; ++load) {
+      if (load > 0 && !keeps_bias) indexer.load<T>(problem, start + load * kStep, bias);
+      save_pieces(load, activate<T, Smooth>(problem, packs[load], bias, values));
+      store_narrowed(static_cast<T*>(problem.result) + start + load * kStep, values);
+    }
+    return;
+  }
+#pragma unroll 1
   for (int load = 0; load < kLoads; ++load) {
-    const int64_t first = first_of(load);
+    const int64_t first = start + load * kStep;
     unsigned bits = 0;
     if (first < problem.count) {
-      Real bias[kPack<T>] = {};
+      const Pack<T, kPack<T>> pack = load_pack<T>(problem.x, first, problem.count);
       if (problem.bias) indexer.load<T>(problem, first, bias);
-      Real values[kPack<T>];
-      widen_pack(packs[load], values);
-#pragma unroll
-      for (int index = 0; index < kPack<T>; ++index) {
-        const Real t = values[index] + bias[index];
-        const Real value = Smooth ? scalars.gain * curve_at(problem.activation, t, false).value : scalars.piecewise(t);
-        const bool cut = fabs(value) > scalars.clamp;
-        values[index] = cut ? copysign(scalars.clamp, value) : value;
-        bits |= ((t > 0 ? 0 : kBelowZero) | (cut ? kClamped : 0)) << 2 * index;
-      }
+      bits = activate<T, Smooth>(problem, pack, bias, values);
       store_pack<T>(problem.result, first, 0, problem.count, values);
       if (problem.count - first < kPack<T>) bits &= (1U << 2 * (problem.count - first)) - 1;
     }
-    if (!Smooth && problem.pieces != nullptr && first < round_up(problem.count, 8)) {
-      reinterpret_cast<PieceBits<T>*>(problem.pieces)[first / kPack<T>] = static_cast<PieceBits<T>>(bits);
-    }
+    if (first < round_up(problem.count, 8)) save_pieces(load, bits);
   }
 }
 
@@ -328,7 +363,8 @@ template <typename T, bool Smooth>
 void run_forward(const Problem& problem, Call& call) {
   if (!call.start(Smooth ? "smooth" : "piecewise")) return;
   const int64_t threads = ceil_div(problem.count, kPack<T> * kForwardLoads<Smooth>);
-  launch(call, forward_kernel<T, Smooth>, grid_for(threads, kThreads), problem, BiasIndexer(problem));
+  const bool is_periodic = problem.count == 0 || kForwardStep<T> % (problem.channels * problem.inner) == 0;
+  launch(call, forward_kernel<T, Smooth>, grid_for(threads, kThreads), problem, BiasIndexer(problem), is_periodic);
 }
 
 }  // namespace

@@ -6,11 +6,12 @@
 
 namespace fatops::detail::activation {
 
-// 128x256 in fp16 takes 39.3 / 44.3 us, and 40.0 / 49.5 with 256.
+// 128x256 in fp16 is 2% / 12% slower with 256.
 constexpr int kThreads = 128;
 
 // Packs that a thread loads before it uses the first. Where the activation is computed from x with exponentials, there
-// is arithmetic to hide the wait behind. Forward, that case is within 3% for 1, 2 and 4; backward, 2 costs 3%.
+// is arithmetic to hide the wait behind. Backward, 2 costs that case 3%. Forward on an H100, 4 gains nothing there, and
+// takes [4, 512, 8, 8] from 2.2 to 2.9 us.
 template <bool Smooth>
 constexpr int kForwardLoads = Smooth ? 1 : 2;
 template <bool FromInput>

@@ -114,6 +114,14 @@ TEST_P(BiasAct, BiasRunsAlongAnyAxis) {
   }
 }
 
+// A GPU's thread keeps its bias from pack to pack within a long run, and where the channels repeat at its step.
+TEST_P(BiasAct, BiasChangesBetweenAThreadsPacks) {
+  for (const Sizes& sizes : {Sizes{2, 3, 1029}, Sizes{2, 3, 517}, Sizes{70, 4, 16}, Sizes{190, 24}, Sizes{3, 2048}}) {
+    SCOPED_TRACE(testing::PrintToString(sizes));
+    expect_matches_reference(sizes, kClampedLrelu);
+  }
+}
+
 TEST_P(BiasAct, PiecesStandInForTheInput) {
   for (const Sizes& sizes : {Sizes{2, 5, 7, 9}, Sizes{2, 8, 64, 48}, Sizes{37, 64}}) {
     const Example example(sizes, kClampedLrelu);
