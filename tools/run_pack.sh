@@ -54,8 +54,9 @@ sanitize() {
 }
 
 step_memcheck() { sanitize memcheck; }
-# It can lose track of launches from several threads at once, and then fails or never ends.
-step_racecheck() { GTEST_FILTER=${GTEST_FILTER:-Gpu/*-*Threads*} sanitize racecheck; }
+# It can lose track of launches from several threads at once, and then fails or never ends. One more test reaches
+# cuBLAS kernels in which it reports hazards, as it does when torch.bmm calls them; a filter by kernel name crashes it.
+step_racecheck() { GTEST_FILTER=${GTEST_FILTER:-Gpu/*-*Threads*:*WithGroupsOverManyPixels*} sanitize racecheck; }
 step_initcheck() { sanitize initcheck; }
 step_synccheck() { sanitize synccheck; }
 
