@@ -164,7 +164,7 @@ template <typename T, bool Smooth>
 __global__ void __launch_bounds__(kThreads)
     forward_kernel(const Problem problem, const BiasIndexer indexer, const bool is_periodic) {
   using Real = Accumulator<T>;
-  constexpr int kLoads = kForwardLoads<Smooth>;
+  constexpr int kLoads = kForwardLoads<T, Smooth>;
   constexpr int64_t kStep = kForwardStep<T>, kReach = (kLoads - 1) * kStep + kPack<T>;
   const int64_t first_pack = int64_t{blockIdx.x} * kLoads * kThreads + threadIdx.x, start = first_pack * kPack<T>;
   const auto save_pieces = [&](int load, unsigned bits) {
@@ -362,7 +362,7 @@ void run_backward(const Problem& problem, Call& call) {
 template <typename T, bool Smooth>
 void run_forward(const Problem& problem, Call& call) {
   if (!call.start(Smooth ? "smooth" : "piecewise")) return;
-  const int64_t threads = ceil_div(problem.count, kPack<T> * kForwardLoads<Smooth>);
+  const int64_t threads = ceil_div(problem.count, kPack<T> * kForwardLoads<T, Smooth>);
   const bool is_periodic = problem.count == 0 || kForwardStep<T> % (problem.channels * problem.inner) == 0;
   launch(call, forward_kernel<T, Smooth>, grid_for(threads, kThreads), problem, BiasIndexer(problem), is_periodic);
 }

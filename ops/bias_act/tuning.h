@@ -11,9 +11,9 @@ constexpr int kThreads = 128;
 
 // Packs that a thread loads before it uses the first. Where the activation is computed from x with exponentials, there
 // is arithmetic to hide the wait behind. Backward, 2 costs that case 3%. Forward on an H100, 4 gains nothing there, and
-// takes [4, 512, 8, 8] from 2.2 to 2.9 us.
-template <bool Smooth>
-constexpr int kForwardLoads = Smooth ? 1 : 2;
+// takes [4, 512, 8, 8] from 2.2 to 2.9 us. A pack of fp64 is two loads already, and two packs spill on sm_120.
+template <typename T, bool Smooth>
+constexpr int kForwardLoads = Smooth || sizeof(T) == 8 ? 1 : 2;
 template <bool FromInput>
 constexpr int kBackwardLoads = FromInput ? 1 : 4;
 
