@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fatops.bench.cases import LARGE_CLOUD
 from fatops.bench.results import ORIGINAL
+from fatops.bench.timing import on_default_stream
 from fatops.bench.workload import Implementation
 
 _IM2COL_STEP = 64
@@ -138,11 +139,9 @@ def half_sparse_conv(coordinates: Tensor, weight: Tensor, also: Sequence[str]) -
         def convolve(features: Tensor, weight: Tensor) -> Tensor:
             if "flex" not in maps:
                 # It builds its maps while it tunes, and is safe doing so only on the default stream.
-                torch.cuda.synchronize()
-                with torch.cuda.stream(torch.cuda.default_stream()):
+                with on_default_stream(features.device):
                     output = call(features.detach().requires_grad_(), theirs.detach().requires_grad_())
                     output.backward(output.detach())
-                torch.cuda.synchronize()
             return call(features, _InTheirLayout.apply(weight, theirs))
 
         return convolve
